@@ -2,17 +2,16 @@
 
 import argparse
 import functools
-import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from normjax import _user_code
 from normjax.verify import _torch
 from normjax.verify._api import check_gradients
 from normjax.verify._commands import files, flags
@@ -28,11 +27,10 @@ _ABOUT_THE_CHECK = ("reference", "backward", "wrt", "forward", "seed", "allow_su
 
 def run(options: argparse.Namespace) -> Report:
     flags.refuse(options, ("implementation", "values_only"), "on a function of your own")
-    load = functools.partial(_load, modules={})
-    target, module = load(options.target)
+    target, module = _load(options.target)
     keywords = {
-        "reference": options.reference and load(options.reference)[0],
-        "backward": options.backward and load(options.backward)[0],
+        "reference": options.reference and _load(options.reference)[0],
+        "backward": options.backward and _load(options.backward)[0],
         "wrt": options.wrt,
         "mode": "both" if options.forward else None,
         "seed": options.seed,
@@ -57,25 +55,11 @@ def run(options: argparse.Namespace) -> Report:
     return check_gradients(fn, *args, **keywords)
 
 
-def _load(text: str, modules: dict[Path, ModuleType]) -> tuple[Any, ModuleType]:
-    file, _, name = text.rpartition(":")
-    if not file.endswith(".py") or not name:
-        raise UsageError(f"a function is named as FILE.py:NAME, but got {text!r}.")
-    path = Path(file).expanduser().resolve()
-    if not path.is_file():
-        raise UsageError(f"there is no file {file}.")
-    if path not in modules:
-        spec = importlib.util.spec_from_file_location(f"_verified_{path.stem}", path)
-        assert spec is not None and spec.loader is not None
-        modules[path] = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        sys.path.insert(0, str(path.parent))  # for its neighbours, as when Python runs it
-        spec.loader.exec_module(modules[path])
-    module = modules[path]
+def _load(text: str) -> _user_code.Found:
     try:
-        return functools.reduce(getattr, name.split("."), module), module
-    except AttributeError as error:
-        names = [k for k, v in vars(module).items() if callable(v) and not k.startswith("_")]
-        raise UsageError(f"{file} has no {name}. It has: {', '.join(names) or 'none'}.") from error
+        return _user_code.find(text)
+    except _user_code.NotFoundError as error:
+        raise UsageError(error) from error
 
 
 def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
