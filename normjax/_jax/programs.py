@@ -11,6 +11,19 @@ import jax
 Program = Any  # a jaxpr, closed or not
 Equation = Any
 
+# The primitives that call other programs, as `name_of` names them.
+# These run one body once, on their own operands, and give its results.
+CALLS = frozenset({"jit", "call", "closed_call", "eval_jaxpr", "remat2", "remat3"})
+# These do too, but bring rules of their author's for some transformation.
+DERIVATIVE_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+BATCHING_RULES = frozenset({"custom_vmap_call"})
+LOOPS = frozenset({"scan", "while"})
+# In these, a body sees other arrays than the operands, or runs some other number of times.
+CONTROL = LOOPS | {"cond", "shard_map"}
+
+# JAX is moving some primitives into classes, which all share one primitive's name.
+_NAMES_OF_CLASSES = {"RematTraced": "remat3", "CheckpointName": "name"}
+
 
 def interface(name: str) -> Any:
     """Looks `module:attribute` up at the time of use, so that only what needs it fails."""
@@ -42,9 +55,24 @@ def _is_program(value: Any) -> bool:
     return isinstance(opened(value), _core().Jaxpr)
 
 
+def name_of(equation: Equation) -> str:
+    """The name of an equation's primitive."""
+    class_name = type(equation.params.get("_prim")).__name__
+    return _NAMES_OF_CLASSES.get(class_name, equation.primitive.name)
+
+
+def parameters(equation: Equation) -> dict[str, Any]:
+    """An equation's parameters, wherever this version of JAX keeps them."""
+    if name_of(equation) == equation.primitive.name:
+        return equation.params
+    return equation.params["_prim"].params
+
+
 def bodies(equation: Equation) -> list[Program]:
-    values = [*equation.params.values(), *equation.params.get("branches", ())]
-    return list(filter(_is_program, values))
+    """The programs that an equation calls."""
+    own = parameters(equation)
+    candidates = [*own.values(), *own.get("branches", ())]
+    return [each for each in candidates if _is_program(each)]
 
 
 def walk(program: Program, descend: Callable[[Equation], bool] = bool) -> Iterator[Equation]:
