@@ -9,6 +9,7 @@ import inspect
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -80,10 +81,13 @@ def test_nothing_else_looks_public(name):
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_the_docstring_has_an_example_that_runs(name):
+    blocks = re.findall(r"^( *)```python\n(.*?)^\1```", inspect.getdoc(PUBLIC[name]), re.S | re.M)
+    for _, block in blocks:
+        exec(textwrap.dedent(block), {"__name__": __name__})
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     for test in doctest.DocTestFinder().find(PUBLIC[name], name, globs={}):
         runner.run(test)
-    assert runner.tries > 0
+    assert runner.tries > 0 or blocks
     assert runner.failures == 0
 
 
