@@ -1,7 +1,7 @@
 """Norm layers that take the place of `flax.linen`'s, and tools for models that hold them."""
 
-from normjax._tools.diagnosis_report import Diagnosis
-from normjax._tools.fold import FoldReport
+from normjax._tools.diagnosis.report import Diagnosis
+from normjax._tools.folding.plan import FoldReport
 from normjax.linen._bake import bake_weights
 from normjax.linen._convert import convert
 from normjax.linen._diagnose import diagnose

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from flax import linen as nn
 
-from normjax._tools import diagnosis
-from normjax._tools.diagnosis_report import Diagnosis
-from normjax._tools.observing import observe, with_receipts
+from normjax._tools.diagnosis import causes
+from normjax._tools.diagnosis.observing import observe, with_receipts
+from normjax._tools.diagnosis.report import Diagnosis
 from normjax.linen._calls import POOL, STATS
 from normjax.linen._convert import convert
 from normjax.linen._intercept import intercept
@@ -43,7 +43,7 @@ def diagnose(
     >>> normjax.linen.diagnose(model, model.init(jax.random.key(0), x), [x], show=False).problems
     {'layers_0': 'never-updated'}
     """
-    converted, positions = convert(model), diagnosis.Positions()
+    converted, positions = convert(model), causes.Positions()
 
     def number(path: Path, stats: Variables) -> Variables:
         return {**stats, POOL: positions.pool(path, moving_stats(stats))}
@@ -60,7 +60,7 @@ def diagnose(
         _path_of,
         unpacking=None if "method" in kwargs else UNPACKING,
     )
-    return diagnosis.diagnose(calls, positions, show=show)
+    return causes.diagnose(calls, positions, show=show)
 
 
 def _keep_callbacks(proceed: Any, args: Any, kwargs: Any, context: Any) -> Any:
@@ -68,4 +68,4 @@ def _keep_callbacks(proceed: Any, args: Any, kwargs: Any, context: Any) -> Any:
 
 
 def _path_of(layer: nn.Module) -> str:
-    return diagnosis.dotted(layer.path)
+    return causes.dotted(layer.path)

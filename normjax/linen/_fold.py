@@ -8,7 +8,7 @@ import jax
 from flax import core, traverse_util
 from flax import linen as nn
 
-from normjax._tools.fold import FoldReport, Merger, own_copy, plan, warn_if_idle
+from normjax._tools.folding.plan import FoldReport, Merger, own_copy, plan, warn_if_idle
 from normjax.linen._calls import FROZEN, STATS
 from normjax.linen._fold_layer import FOLDED, folding
 from normjax.linen._fold_probe import Probe

@@ -12,7 +12,7 @@ import jax
 from flax import linen as nn
 
 from normjax._layers.calls import as_array, result_dtype
-from normjax._tools.fold_layers import check_folded_call, finish
+from normjax._tools.folding.layers import check_folded_call, finish
 from normjax.linen._calls import FROZEN, STATS
 from normjax.linen._convert import is_converting
 from normjax.linen._intercept import intercept

@@ -12,9 +12,9 @@ from flax.linen.dtypes import promote_dtype
 
 from normjax._jax.marks import mark
 from normjax._layers.running import RunningStats
-from normjax._tools.fold import Layer
-from normjax._tools.fold_flow import Flow, opaque, traceable
-from normjax._tools.fold_layers import custom_function, mark_linear, mark_norm, unserved
+from normjax._tools.folding.flow import Flow, opaque, traceable
+from normjax._tools.folding.layers import custom_function, mark_linear, mark_norm, unserved
+from normjax._tools.folding.plan import Layer
 from normjax.linen._calls import STATS
 from normjax.linen._fold_layer import (
     FOLDED,

@@ -1,6 +1,6 @@
 """Norm layers that take the place of `flax.nnx`'s, and tools for models that hold them."""
 
-from normjax._tools.diagnosis_report import Diagnosis
+from normjax._tools.diagnosis.report import Diagnosis
 from normjax.nnx._bake import bake_weights
 from normjax.nnx._batch_norm import BatchNorm
 from normjax.nnx._convert import convert

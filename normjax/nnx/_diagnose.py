@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from flax import nnx
 
-from normjax._tools import diagnosis
-from normjax._tools.diagnosis_report import Diagnosis
-from normjax._tools.observing import observe
+from normjax._tools.diagnosis import causes
+from normjax._tools.diagnosis.observing import observe
+from normjax._tools.diagnosis.report import Diagnosis
 from normjax.nnx._batch_norm import moving_stats, set_pool
 from normjax.nnx._convert import convert
 from normjax.nnx._graph import check_module, graph_nodes
@@ -41,16 +41,16 @@ def diagnose(
     check_module(model)
     copy: Any = convert(model)
     copy.eval()
-    nodes, positions = graph_nodes(copy), diagnosis.Positions()
+    nodes, positions = graph_nodes(copy), causes.Positions()
     for path, layer in upgraded_batch_norms(nodes).items():
         set_pool(layer, positions.pool(path, moving_stats(layer)))
     for path, node in nodes.items():
         if isinstance(node, nnx.Module) and hasattr(node, "epsilon"):
-            node._diagnosed_path = diagnosis.dotted(path)  # type: ignore[attr-defined]
+            node._diagnosed_path = causes.dotted(path)  # type: ignore[attr-defined]
     graphdef, state = nnx.split(copy, graph=True)
     step = functools.partial(_step, graphdef, forward, state)
     calls = observe(step, batches, _path_of, unpacking=UNPACKING if forward is None else None)
-    return diagnosis.diagnose(calls, positions, show=show)
+    return causes.diagnose(calls, positions, show=show)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

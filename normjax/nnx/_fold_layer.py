@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from normjax._layers.calls import result_dtype
-from normjax._tools.fold_layers import check_folded_call, finish
+from normjax._tools.folding.layers import check_folded_call, finish
 
 
 class FoldedNorm(nnx.Module):

@@ -11,9 +11,9 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
 from normjax._jax.marks import mark
-from normjax._tools.fold import Layer
-from normjax._tools.fold_flow import Flow, opaque
-from normjax._tools.fold_layers import custom_function, mark_linear, mark_norm
+from normjax._tools.folding.flow import Flow, opaque
+from normjax._tools.folding.layers import custom_function, mark_linear, mark_norm
+from normjax._tools.folding.plan import Layer
 from normjax.nnx._batch_norm import BatchNorm
 from normjax.nnx._fold_layer import FoldedNorm, trains
 

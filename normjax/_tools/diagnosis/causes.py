@@ -10,8 +10,8 @@ import numpy as np
 
 from normjax._layers.pooling import Pool, position_pool
 from normjax._ops.moving import MovingStats
-from normjax._tools.diagnosis_report import Cause, Diagnosis, LayerDiagnosis
-from normjax._tools.observing import Call, Site, Summary
+from normjax._tools.diagnosis.observing import Call, Site, Summary
+from normjax._tools.diagnosis.report import Cause, Diagnosis, LayerDiagnosis
 
 # In standard deviations. docs/diagnose.md has the rates that these give.
 _TOLERATED_DISTANCE = 0.35  # weights that still move leave a healthy layer some way behind

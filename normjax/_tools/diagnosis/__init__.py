@@ -1,0 +1,1 @@
+"""What `diagnose` computes: it observes the norms, finds the causes, and makes a report."""
