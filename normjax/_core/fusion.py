@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from normjax._backends.registry import Backend, Passes
-from normjax._backends.xla.moments import readable, widened
+from normjax._backends.xla.moments import cleaning_mask, readable, widened
 from normjax._backends.xla.sums import Sets, sum_to_shape
 from normjax._problem import steps
 from normjax._problem.operands import (
@@ -39,10 +39,12 @@ class _Steps(NamedTuple):
     one: jax.Array | None = None  # a factor that keeps XLA from sharing this copy of the steps
 
     @classmethod
-    def of(cls, names: Iterable[str], features: dict[str, Any], sets: Sets) -> "_Steps":
+    def of(
+        cls, names: Iterable[str], features: dict[str, Any], mask: jax.Array | None, sets: Sets
+    ) -> "_Steps":
         options = {name: features[name] for name in names}
         arrays = {name: options.pop(name) for name in list(options) if name in OPERANDS}
-        return cls(options, arrays, sets.join(features.get("mask")), sets)
+        return cls(options, arrays, sets.join(mask), sets)
 
     def __bool__(self) -> bool:
         return bool(self.options or self.operands)
@@ -82,6 +84,7 @@ class _Division(NamedTuple):
 
     merged: Arrays  # the operands that became the back end's scale and bias
     adds: bool  # whether the residual is added outside
+    adds_bias: bool  # whether the input's bias is: the operands then hold the sum as their x
     before: _Steps
     problem: Problem
     operands: Operands
@@ -90,7 +93,7 @@ class _Division(NamedTuple):
 
 def forward(backend: Backend, problem: Problem, operands: Operands) -> Results:
     passes = backend.passes[problem.kind]
-    _, adds, before, inner, fused, after = _divide(passes, problem, operands)
+    _, adds, _, before, inner, fused, after = _divide(passes, problem, operands)
     x, total = fused.x, None
     if adds and fused.residual is not None:
         total = x + fused.residual
@@ -111,11 +114,13 @@ def backward(
     wanted: Wanted,
 ) -> Gradients:
     passes = backend.passes[problem.kind]
-    merged, adds, before, inner, fused, after = _divide(passes, problem, operands)
+    merged, adds, adds_bias, before, inner, fused, after = _divide(passes, problem, operands)
     dtotal = cotangents.total if "x" in wanted else None
     needed = set(wanted) - before.operands.keys() - merged.keys()
     if wanted & before.operands.keys():
         needed.add("x")
+    if adds_bias and "input_bias" in wanted:
+        needed = needed - {"input_bias"} | {"x"}
     if wanted & merged.keys():
         needed |= _merge(merged).keys() if merged.keys() & _MODULATION else wanted & merged.keys()
 
@@ -151,6 +156,8 @@ def backward(
         found |= passes.backward(inner, fused, saved, received, rest, *for_sums)
     if before and "x" in found:
         found |= before.pull_back(operands.x, found["x"])
+    if adds_bias and "input_bias" in wanted:
+        found["input_bias"] = widened(found["x"].astype(operands.x.dtype))
     if wanted & merged.keys() and merged.keys() & _MODULATION:
         affine = {name: sum_to_shape(found[name], a.shape) for name, a in _merge(merged).items()}
         found |= _pull_back(_merge, merged, affine)
@@ -164,7 +171,7 @@ def _only_selects(after: _Steps, dy: jax.Array) -> bool:
     shortcut = after.operands.get("shortcut")
     alike = shortcut is not None and (shortcut.shape, shortcut.dtype) == (dy.shape, dy.dtype)
     alone = len(after.operands) == 1 and after.mask is None
-    return alike and alone and after.options == {"activation": "relu"}
+    return alike and alone and after.options in ({"activation": "relu"}, {"activation": "jax_relu"})
 
 
 def _like(gradient: jax.Array, operand: jax.Array, x: jax.Array) -> jax.Array:
@@ -182,13 +189,18 @@ def _divide(passes: Passes, problem: Problem, operands: Operands) -> _Division:
     merged = {name: features[name] for name in names if name in features}
     operands = operands.but(dict.fromkeys(merged) | _merge(merged))
 
-    accepted, features = passes.accepts(problem, operands), problem.features(operands)
-
+    accepted = passes.accepts(problem, operands)
+    adds_bias = operands.input_bias is not None and "input_bias" not in accepted
+    if adds_bias:
+        total = steps.apply(operands.x, input_bias=operands.input_bias)
+        operands = operands._replace(x=total, input_bias=None)
+    features = problem.features(operands)
     sets = Sets(operands.x.shape, problem.axes, problem.channel_axis)
 
     def from_first_refused(names: Iterable[str]) -> _Steps:
         present = (name for name in names if name in features)
-        return _Steps.of(itertools.dropwhile(accepted.__contains__, present), features, sets)
+        refused = itertools.dropwhile(accepted.__contains__, present)
+        return _Steps.of(refused, features, cleaning_mask(problem, operands), sets)
 
     before, after = from_first_refused(reversed(steps.BEFORE)), from_first_refused(steps.AFTER)
     if after:
@@ -196,7 +208,7 @@ def _divide(passes: Passes, problem: Problem, operands: Operands) -> _Division:
     problem = problem.but(**dict.fromkeys(before.options | after.options))
     operands = operands.but(dict.fromkeys(before.operands | after.operands))
     adds = bool(before) or "residual" not in accepted
-    return _Division(merged, adds, before, problem, operands, after)
+    return _Division(merged, adds, adds_bias, before, problem, operands, after)
 
 
 def _merge(arrays: Arrays) -> Arrays:

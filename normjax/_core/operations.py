@@ -33,6 +33,8 @@ from normjax._problem.problems import Norm, Problem
 
 def run(problem: Problem, operands: Operands, implementation: str | None) -> Results:
     """Computes a problem, under any JAX transformation."""
+    if isinstance(problem, Norm) and problem.epsilon_may_differ:
+        return _measure_then_apply(problem.but(epsilon_may_differ=False), operands, implementation)
     if is_plain() and implementation not in (None, "xla"):
         cause = interfaces.FAILURE or "normjax.plain() or NORMJAX_PLAIN is in force"
         warnings.warn(f"implementation={implementation!r} is set aside: {cause}.", stacklevel=1)
@@ -46,6 +48,22 @@ def run(problem: Problem, operands: Operands, implementation: str | None) -> Res
     else:
         results = _forward(operands, problem=problem, implementation=implementation)
     return results._replace(y=array_types.sharded_like(x, results.y))
+
+
+def _measure_then_apply(problem: Norm, operands: Operands, implementation: str | None) -> Results:
+    """A norm in two calls, so that autodiff carries the gradient through its statistics.
+
+    A back end's backward pass takes `inv_std` out of its sums over devices, which is right only if
+    they all have the same epsilon.
+    """
+    after = {name: None for name in steps.AFTER if name in OPERANDS}
+    measuring = problem.but(returns_moments=True, activation=None, rounding=None)
+    _, total, moments = run(measuring, operands.but(after), implementation)
+    if total is not None:
+        operands = operands._replace(x=total, residual=None)
+    applying = problem.but(returns_moments=False, axis_names=(), axis_index_groups=None)
+    y = run(applying, operands._replace(moments=moments), implementation).y
+    return Results(y, total, moments if problem.returns_moments else None)
 
 
 def saving_forward_results(primitive: Any, *_: Any, **__: Any) -> bool:

@@ -12,6 +12,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from normjax._core.array_types import spec_like
+from normjax._jax import precision
 from normjax._jax.interfaces import private
 from normjax._jax.primitives import Tree, automatic_mesh
 from normjax._jax.shards import device_grid
@@ -50,7 +51,7 @@ def on_each_shard(
             if args[0].moments is None:  # inference pools nothing
                 pooled = problem.but(axis_names=sum((names[axis] for axis in problem.axes), ()))
             # XLA calls this while compiling, too late for the constraints of an explicit mesh.
-            with automatic_mesh():
+            with automatic_mesh(), precision.enough_for(leaves):
                 results = compute(pooled, *jax.tree.unflatten(tree, leaves))
                 if not isinstance(results, Results):
                     return jax.tree.map(sum_over_shards, results, result_types)

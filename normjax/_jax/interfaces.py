@@ -26,7 +26,6 @@ NEEDED = {
     "jax.sharding": ("Sharding._to_xla_hlo_sharding",),
     "jax.experimental.custom_partitioning": ("custom_partitioning",),
     "jax._src.custom_partitioning": ("_sharding_callbacks",),
-    "jax._src.checkify": ("error_checks", "nan_error_check"),
     "jaxlib._jax": ("register_custom_call_target",),
 }
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from normjax._jax import shards, tools
+from normjax._jax import precision, shards, tools
 from normjax._jax.interfaces import private
 
 Tree = Any
@@ -84,7 +84,8 @@ class Operation:
 
         def flat_rule(primals: Any, tangents: Any, *, tree: Any, **static: Any) -> Any:
             dots = tree.unflatten(map(_none_if_zero, tangents))
-            results, result_dots = rule(tree.unflatten(primals), dots, **static)
+            with precision.enough_for(primals):
+                results, result_dots = rule(tree.unflatten(primals), dots, **static)
             return jax.tree.leaves(results), jax.tree.leaves(result_dots)
 
         private.primitive_jvps[self.primitive] = flat_rule
@@ -100,12 +101,13 @@ class Operation:
             pairs = list(zip(leaves, linear, strict=True))
             types = [leaf.aval if unknown else jax.typeof(leaf) for leaf, unknown in pairs]
             result_tree: Any = jax.tree.structure(self._types(types, tree, static))
-            found = rule(
-                result_tree.unflatten(map(_none_if_zero, cotangents)),
-                tree.unflatten(None if unknown else leaf for leaf, unknown in pairs),
-                tree.unflatten(linear),
-                **static,
-            )
+            with precision.enough_for(types):
+                found = rule(
+                    result_tree.unflatten(map(_none_if_zero, cotangents)),
+                    tree.unflatten(None if unknown else leaf for leaf, unknown in pairs),
+                    tree.unflatten(linear),
+                    **static,
+                )
             return [
                 ct if keep else None for ct, keep in zip(_up_to(tree, found), linear, strict=True)
             ]
@@ -121,7 +123,9 @@ class Operation:
                 flat = self.primitive.bind(*leaves, tree=tree, **static)
                 return flat, [None] * len(flat)
             axis = MappedAxis(data.name, data.size, data.explicit_mesh_axis)
-            results, found = rule(axis, tree.unflatten(leaves), tree.unflatten(positions), **static)
+            args, positions = tree.unflatten(leaves), tree.unflatten(positions)
+            with precision.enough_for(leaves):
+                results, found = rule(axis, args, positions, **static)
             flat, result_tree = jax.tree.flatten(results)
             return flat, _up_to(result_tree, found)
 
@@ -183,7 +187,7 @@ class Operation:
             types = [
                 each.update(sharding=_automatic_sharding(each.sharding)) for each in ctx.avals_in
             ]
-            with automatic_mesh(), lowering as ctx:
+            with automatic_mesh(), precision.enough_for(types), lowering as ctx:
                 return private.lower_fun(flat)(ctx.replace(avals_in=types), *values)
 
         private.register_lowering(self.primitive, lower)

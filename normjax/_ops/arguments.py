@@ -34,6 +34,7 @@ class Options(NamedTuple):
     dtype: np.dtype | None
     implementation: Implementation | None
     round_before_scale: bool
+    traced_epsilon: bool = False
 
 
 def options(

@@ -59,7 +59,8 @@ def describe(
         mask=arguments.mask(mask),
         **{name: arguments.array(each) for name, each in arrays.items() if each is not None},
     )
-    return arguments.options(**options), given
+    traced_epsilon = isinstance(given.epsilon, jax.core.Tracer)
+    return arguments.options(**options)._replace(traced_epsilon=traced_epsilon), given
 
 
 def at_rank(given: Operands, feature_axes: tuple[int, ...]) -> Operands:

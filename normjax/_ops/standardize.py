@@ -114,6 +114,7 @@ def compute(form: Form, options: Options, given: Operands) -> Results:
         axis_names=options.axis_names if pools else (),
         axis_index_groups=options.axis_index_groups if pools else None,
         returns_moments=form.returns_moments,
+        epsilon_may_differ=pools and bool(options.axis_names) and options.traced_epsilon,
     )
     run: Any = functools.partial(operations.run, problem, implementation=options.implementation)
     if form.num_groups is not None:

@@ -36,6 +36,7 @@ class Operands(NamedTuple):
     shortcut: jax.Array | None = None
     gate_before: jax.Array | None = None
     gate: jax.Array | None = None
+    input_bias: jax.Array | None = None  # never beside a mask, a residual or a gate before
 
     def but(self, changes: Mapping[str, Any]) -> "Operands":
         return self._replace(**changes)
@@ -73,6 +74,7 @@ OPERANDS = {
     "shortcut": Role(True, "wide", "backward", padded=True),
     "gate_before": Role(True, "wide", "backward", padded=True),
     "gate": Role(True, "wide", "backward", padded=True),
+    "input_bias": Role(True, "wide", "backward"),
 }
 
 Wanted = frozenset[str]  # the operands whose gradients a backward pass has to compute

@@ -11,6 +11,8 @@ import numpy as np
 from normjax._problem.operands import Operands
 
 ActivationName = Literal["relu", "silu", "gelu"]
+# What back ends fuse. "jax_relu" is a model's own `jax.nn.relu`, whose slope at NaN is 0.
+FusedActivation = ActivationName | Literal["jax_relu"]
 Activation = ActivationName | Callable[[jax.Array], jax.Array]
 Implementation = Literal["xla", "cpu", "gpu"]
 
@@ -78,8 +80,14 @@ class Norm(Problem):
     kind = "norm"
     center: bool = True  # False: the mean is 0, and `var` is the mean square
     unit_length: bool = False  # inv_std is rsqrt(max(sum x², epsilon)), not rsqrt(var + epsilon)
-    activation: ActivationName | None = None
+    activation: FusedActivation | None = None
     rounding: np.dtype | None = None  # of the whitened value
+    # Leaves out normjax's three conventions, for a norm that a model spells out itself. So a NaN
+    # outside the mask is not read as 0, an empty set has variance 0 and not 1, and a variance that
+    # overflows stays infinite, which scales its set to 0, and does not become NaN.
+    as_written: bool = dataclasses.field(default=False, metadata=_HINT)
+    # Devices that share a set may each have another epsilon. No back end sees this option.
+    epsilon_may_differ: bool = False
 
     @property
     def whole_axes(self) -> tuple[int, ...]:

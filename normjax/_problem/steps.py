@@ -13,10 +13,22 @@ from jax import lax
 Step = Callable[[jax.Array, Any], jax.Array]  # from the value so far, and the step's setting
 
 
+def _jax_relu(z: jax.Array) -> jax.Array:
+    return jax.nn.relu(z)  # looked up at each call, since exporters put their own in its place
+
+
+@jax.custom_jvp
 def _relu(z: jax.Array) -> jax.Array:
     """Its slope at NaN is NaN, not 0, so that a spoiled output has no plausible gradient."""
+    return _jax_relu(z)
+
+
+@_relu.defjvp
+def _relu_jvp(args: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    (z,), (tangent,) = args, tangents
     fixed = lax.stop_gradient(z)
-    return jnp.where(fixed <= 0, 0, z * jnp.where(fixed == fixed, 1, fixed))
+    one_or_nan = jnp.where(fixed == fixed, 1, fixed)
+    return _relu(z), jnp.where(fixed <= 0, 0, tangent * one_or_nan)
 
 
 def _gelu(z: jax.Array) -> jax.Array:
@@ -29,10 +41,11 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "gelu": _gelu,
 }
+_FUSED_ACTIVATIONS = ACTIVATIONS | {"jax_relu": _jax_relu}
 
 
 def activate(z: jax.Array, name: str | None) -> jax.Array:
-    return z if name is None else ACTIVATIONS[name](z)
+    return z if name is None else _FUSED_ACTIVATIONS[name](z)
 
 
 def round_to(value: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -46,12 +59,17 @@ def round_to(value: jax.Array, dtype: np.dtype) -> jax.Array:
     return rounded + (value - exact)
 
 
+def _add_input_bias(x: jax.Array, bias: jax.Array) -> jax.Array:
+    """The bias of the layer before the norm. That layer rounds the sum to its own dtype."""
+    return x + bias.astype(x.dtype)
+
+
 def _gate(value: jax.Array, z: jax.Array) -> jax.Array:
     return value * jax.nn.silu(z)
 
 
 # In order. A residual is added before all of these.
-BEFORE: dict[str, Step] = {"gate_before": _gate}
+BEFORE: dict[str, Step] = {"input_bias": _add_input_bias, "gate_before": _gate}
 AFTER: dict[str, Step] = {
     "rounding": round_to,
     "scale": operator.mul,

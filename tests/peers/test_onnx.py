@@ -1,5 +1,7 @@
 """Layers export through jax2onnx, and the ONNX rows of docs/conventions.md hold in onnxruntime."""
 
+import collections
+
 import jax
 import numpy as np
 import pytest
@@ -75,6 +77,23 @@ def test_rounding_before_the_scale_exports():
         )
 
     exported_equals(rounded, X)
+
+
+@pytest.mark.parametrize("folded", [False, True])
+def test_relu_exports_as_one_node(folded):
+    jax2onnx = pytest.importorskip("jax2onnx")
+
+    def operators(activation):
+        norm = normjax.nnx.BatchNorm(3, activation=activation, rngs=nnx.Rngs(0))
+        model = nnx.Sequential(linear(), norm)
+        model.eval()
+        if folded:
+            model = normjax.nnx.fold_batch_norm(model, X)
+        with normjax.plain():
+            exported = jax2onnx.to_onnx(lambda x: model(x), [("B", *X.shape[1:])])
+        return collections.Counter(node.op_type for node in exported.graph.node)
+
+    assert operators("relu") - operators(None) == {"Relu": 1}
 
 
 def operator(name, *arrays, outputs=1, **attributes):

@@ -170,3 +170,26 @@ def test_two_all_reduces_forward_and_one_backward(name, case, implementation):
     assert len(forward) <= 2
     assert len(both) <= len(forward) + 1
     assert sum(size for _, size in both) <= 8 * case.shape[-1]
+
+
+@pytest.mark.parametrize("name", MAPS)
+@pytest.mark.parametrize("center", [False, True])
+def test_each_device_may_have_its_own_epsilon(name, center, implementation):
+    x, residual, weights = np.random.default_rng(0).normal(size=(3, 4, 2, 8)).astype(np.float32)
+    epsilon = np.float32([0.1, 1, 3, 10])
+    norm = normjax.add_layer_norm if center else normjax.add_rms_norm
+
+    def on_device(x, residual, epsilon):
+        return norm(x, residual, epsilon=epsilon, axis_name="i", implementation=implementation)[0]
+
+    def formula(x, residual, epsilon):
+        total = x + residual
+        if center:
+            total -= total.mean((0, 2), keepdims=True)
+        return total / ((total**2).mean((0, 2), keepdims=True) + epsilon[:, None, None]) ** 0.5
+
+    def value_and_gradients(function):
+        y, pull_back = jax.vjp(function, x, residual, epsilon)
+        return y, pull_back(weights)
+
+    assert_close(value_and_gradients(MAPS[name](on_device)), value_and_gradients(jax.jit(formula)))

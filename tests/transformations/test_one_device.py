@@ -276,3 +276,21 @@ def test_backward_kernel_runs_under_scan_checkpoint_and_vmap(case, implementatio
     text = jax.jit(lambda given: grad(loss, given)).lower(given).compile().as_text()
     assert len(kernel_calls(text)[1]) == 1
     assert "sqrt" not in text  # no plain formula runs beside the kernels
+
+
+@pytest.mark.filterwarnings("error")
+def test_float64_inside_a_float32_program(implementation):
+    # Only float64 can hold these differences, and only the block below has it.
+    x = np.float32([[1, 2, 4, 8], [3, 1, 0, 2]])
+
+    def far(norm):
+        def loss(x):
+            with jax.enable_x64():
+                y = norm(x.astype(jnp.float64) + 1e9).astype(jnp.float32)
+            return (y**3).sum()
+
+        return jax.jit(jax.vmap(jax.value_and_grad(loss)))(x)
+
+    ours = far(lambda x: normjax.layer_norm(x, implementation=implementation))
+    expected = jax.vmap(jax.value_and_grad(lambda x: (((x - x.mean()) / x.std()) ** 3).sum()))(x)
+    assert_close(ours, expected)

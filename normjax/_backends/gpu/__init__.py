@@ -20,7 +20,7 @@ _OLDEST_COMPUTE_CAPABILITY = 9.0
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 _MOST_ELEMENTS = 2**31 - 1  # the kernels index in 32 bits
 _ACCEPTED = (
-    *("center", "axis_names", "axis_index_groups", "returns_moments"),
+    *("center", "axis_names", "axis_index_groups", "returns_moments", "as_written"),
     *("epsilon", "moments", "residual", "scale", "bias", "activation"),
 )
 

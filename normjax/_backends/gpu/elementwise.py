@@ -12,7 +12,7 @@ from normjax._backends.gpu.view import STREAMS, View
 from normjax._backends.xla.norm import input_gradient
 from normjax._problem import steps
 from normjax._problem.operands import Gradients, Operands, Wanted
-from normjax._problem.problems import ActivationName, Norm
+from normjax._problem.problems import FusedActivation, Norm
 
 # gelu's tanh form is z * sigmoid(_LINEAR * z + _CUBIC * z³).
 _LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -137,25 +137,29 @@ def _linear(tile: Tile, refs: SimpleNamespace, whitened: jax.Array, problem: Nor
     return steps.apply(as_scaled(whitened, problem), **terms)
 
 
-def _activated(tile: Tile, z: jax.Array, activation: ActivationName | None) -> jax.Array:
+def _activated(tile: Tile, z: jax.Array, activation: FusedActivation | None) -> jax.Array:
     if activation is None:
         return z
-    return lax.max(z, tile.zeros()) if activation == "relu" else z * _sigmoid(z, activation)[0]
+    if activation in ("relu", "jax_relu"):
+        return lax.max(z, tile.zeros())
+    return z * _sigmoid(z, activation)[0]
 
 
 def _pulled_back(
-    tile: Tile, z: jax.Array, activation: ActivationName | None, dy: jax.Array
+    tile: Tile, z: jax.Array, activation: FusedActivation | None, dy: jax.Array
 ) -> jax.Array:
     if activation is None:
         return dy
     if activation == "relu":
         return lax.select(z > 0, dy, lax.max(z, tile.zeros()))  # 0, or NaN
+    if activation == "jax_relu":
+        return lax.select(z > 0, dy, tile.zeros())
     sigmoid, slope = _sigmoid(z, activation)
     inner_slope = 1.0 if activation == "silu" else _LINEAR + 3 * _CUBIC * (z * z)
     return dy * (sigmoid + z * slope * inner_slope)
 
 
-def _sigmoid(z: jax.Array, activation: ActivationName) -> tuple[jax.Array, jax.Array]:
+def _sigmoid(z: jax.Array, activation: FusedActivation) -> tuple[jax.Array, jax.Array]:
     """The sigmoid that multiplies z, and the sigmoid's slope there, neither with cancellation."""
     inner = z if activation == "silu" else z * (_LINEAR + _CUBIC * (z * z))
     tail = lax.exp(-lax.abs(inner))

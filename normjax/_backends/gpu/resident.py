@@ -31,7 +31,7 @@ def forward(problem: Norm, operands: Operands, view: View, tuning: Tuning) -> Re
     def kernel(block: Block, refs: SimpleNamespace) -> None:
         tile = block.first_tile
         total = elementwise.load_total(tile, refs)
-        centered, shift, offset, var = _center(tile, total, problem.center, view.set_size)
+        centered, shift, offset, var = _center(tile, total, problem, view.set_size)
         whitened = centered * _inv_std(tile, refs, var)
         elementwise.store_y(tile, refs, whitened, problem)
         for ref, values in ((refs.shift, shift), (refs.offset, offset), (refs.var, var)):
@@ -88,7 +88,7 @@ def backward(
             # Loads do not move up past a reduction, and there this one would be waited for alone.
             dtotal = tile.load_optional(refs.dtotal) if tiling.values <= _ROOM_FOR_THREE else None
             if refs.var is None:
-                centered, _, _, var = _center(tile, centered, problem.center, width)
+                centered, _, _, var = _center(tile, centered, problem, width)
             else:
                 var = tile.load_rows(refs.var)
                 if problem.center:
@@ -142,17 +142,19 @@ def backward(
 
 
 def _center(
-    tile: Tile, x: jax.Array, center: bool, width: int
+    tile: Tile, x: jax.Array, problem: Norm, width: int
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None, jax.Array]:
     """x less its rows' means, the two parts of those means, and the variances."""
     shift = offset = None
-    if center:
+    if problem.center:
         shift = elementwise.rounded(tile.row_sums(x) / width)
         x = x - tile.spread_rows(shift)
         offset = elementwise.average(tile.row_sums(x), width)
         x = x - tile.spread_rows(offset)
     var = tile.row_sums(x * x) / width
-    return x, shift, offset, var + 0 * var  # NaN if the squares overflowed: inf would give y = 0
+    if not problem.as_written:
+        var = var + 0 * var  # NaN if the squares overflowed: inf would give y = 0
+    return x, shift, offset, var
 
 
 def _inv_std(tile: Tile, refs: SimpleNamespace, var: jax.Array) -> jax.Array:

@@ -16,8 +16,8 @@ from normjax._backends.gpu.mosaic import Block, Tile, launch, per_column, per_ro
 from normjax._backends.gpu.tiling import Tiling, Tuning, flat_tiles, tall_tiles, walking
 from normjax._backends.gpu.view import View, sum_partials
 from normjax._backends.xla.devices import pool_over_devices, sum_over_devices
+from normjax._backends.xla.moments import finite_square, overflow_guard
 from normjax._backends.xla.norm import inverse_std, whiten
-from normjax._backends.xla.sums import nan_if_infinite
 from normjax._problem.operands import (
     Cotangents,
     Gradients,
@@ -174,7 +174,8 @@ def _moments(
     else:
         var = sum_partials(second, view.set_shape) / view.set_size
         shift = offset = jnp.zeros_like(var)
-    moments = Moments(jnp.full_like(var, view.set_size), shift, offset, nan_if_infinite(var))
+    var = overflow_guard(problem)(var)
+    moments = Moments(jnp.full_like(var, view.set_size), shift, offset, var)
     total = None if residual is None else out.total.reshape(x.shape)
     return pool_over_devices(problem, moments), total
 
@@ -192,7 +193,7 @@ def _combine(
     gap = shifts - shift[None]
     moved = jnp.stack([first + count * gap, second + gap * (2 * first + count * gap)])
     offset, square = elementwise.average(_sum_each(moved, view.set_shape), view.set_size)
-    return shift, offset, jnp.maximum(square - offset**2, 0)
+    return shift, offset, jnp.maximum(square - finite_square(offset), 0)
 
 
 def _gradient_sums(

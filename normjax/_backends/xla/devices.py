@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from normjax._backends.xla.moments import pool
+from normjax._backends.xla.moments import overflow_guard, pool
 from normjax._problem.operands import Moments
 from normjax._problem.problems import Norm
 
@@ -36,4 +36,4 @@ def sum_over_devices(problem: Norm, values: tuple[jax.Array, ...]) -> tuple[jax.
 def pool_over_devices(problem: Norm, local: Moments) -> Moments:
     if not problem.axis_names:
         return local
-    return pool(local, functools.partial(sum_over_devices, problem))
+    return pool(local, functools.partial(sum_over_devices, problem), overflow_guard(problem))

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from normjax._backends.xla.sums import Sets, nan_if_infinite
-from normjax._problem.operands import Moments, set_shape, statistics_dtype
+from normjax._problem.operands import Moments, Operands, set_shape, statistics_dtype
+from normjax._problem.problems import Norm, Problem
 from normjax._problem.steps import round_to
 
 # Sums each of several per-set arrays over the parts that are pooled.
@@ -37,6 +38,18 @@ def only_valid(x: jax.Array, mask: jax.Array | None) -> jax.Array:
 def readable(x: jax.Array, mask: jax.Array | None) -> jax.Array:
     """x, with 0 for a NaN or infinity outside the mask."""
     return x if mask is None else jnp.where(mask | jnp.isfinite(x), x, 0)
+
+
+def cleaning_mask(problem: Problem, operands: Operands) -> jax.Array | None:
+    """The mask to give `readable`: none, if the model's own NaNs must stay."""
+    if isinstance(problem, Norm) and problem.as_written:
+        return None
+    return operands.mask
+
+
+def overflow_guard(problem: Norm) -> Callable[[jax.Array], jax.Array]:
+    """What a variance passes through, to decide what an overflow does."""
+    return (lambda var: var) if problem.as_written else nan_if_infinite
 
 
 def per_element(total: jax.Array, count: jax.Array) -> jax.Array:
@@ -87,7 +100,11 @@ def moments_of(
     return _exact_if_constant(moments) if across_devices and center else moments
 
 
-def pool(parts: Moments, sum_over_parts: SumOverParts) -> Moments:
+def pool(
+    parts: Moments,
+    sum_over_parts: SumOverParts,
+    guard: Callable[[jax.Array], jax.Array] = nan_if_infinite,
+) -> Moments:
     """The moments of the union of several parts, weighted by count, in two rounds of sums."""
     weight = parts.count.astype(parts.shift.dtype)
     estimate = lax.stop_gradient(parts.shift + parts.offset)
@@ -98,7 +115,7 @@ def pool(parts: Moments, sum_over_parts: SumOverParts) -> Moments:
     squares = (parts.var + squared_magnitude(distance)).astype(weight.dtype)
     first, second = sum_over_parts((weight * distance, weight * squares))
     offset = per_element(first, count)
-    var = nan_if_infinite(_variance(per_element(second.real, count), offset))
+    var = guard(_variance(per_element(second.real, count), offset))
     return _exact_if_constant(Moments(count, shift, offset, var))
 
 
@@ -177,7 +194,7 @@ def _exact_if_constant(moments: Moments) -> Moments:
     """
     count, shift, offset, var = moments
     rounding, noise = lax.stop_gradient((offset, var))
-    constant = noise <= _NOISE * squared_magnitude(rounding)
+    constant = noise <= _NOISE * finite_square(rounding)
     rounding, noise = (jnp.where(constant, each, 0) for each in (rounding, noise))
     return Moments(count, _settled(shift + rounding), offset - rounding, var - noise)
 
@@ -190,9 +207,15 @@ def _settled(shift: jax.Array) -> jax.Array:
 
 
 def _variance(mean_square: jax.Array, mean: jax.Array) -> jax.Array:
-    var = mean_square - squared_magnitude(mean)
+    var = mean_square - finite_square(mean)
     # Only rounding makes it negative, so the clamp is no part of the derivative.
     return var - jnp.minimum(lax.stop_gradient(var), 0)
+
+
+def finite_square(x: jax.Array) -> jax.Array:
+    """Where squares overflow, the variance should be infinite, and not `inf - inf`."""
+    square = squared_magnitude(x)
+    return jnp.minimum(square, jnp.full_like(square, jnp.finfo(square.dtype).max))
 
 
 def _count(x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None) -> jax.Array:

@@ -11,14 +11,16 @@ from jax import lax
 from normjax._backends.xla.devices import pool_over_devices, sum_over_devices
 from normjax._backends.xla.moments import (
     Estimate,
+    cleaning_mask,
     moments_of,
     only_valid,
+    overflow_guard,
     per_element,
     readable,
     recentered,
     widened,
 )
-from normjax._backends.xla.sums import Sets, nan_if_infinite, sum_to_shape
+from normjax._backends.xla.sums import Sets, sum_to_shape
 from normjax._problem import steps
 from normjax._problem.operands import (
     Cotangents,
@@ -33,7 +35,7 @@ from normjax._problem.problems import Norm
 
 ACCEPTED = (
     *("center", "unit_length", "axis_names", "axis_index_groups", "returns_moments"),
-    *("epsilon", "mask", "moments", "scale", "bias"),
+    *("as_written", "epsilon", "mask", "moments", "scale", "bias"),
 )
 
 
@@ -149,7 +151,7 @@ class Formula:
                 through += sets.join(per_element(g_sum, moments.count) - slope * offset)
             g -= only_valid(through, mask)
         dx = g * sets.join(inv_std)
-        if mask is not None:
+        if cleaning_mask(problem, operands) is not None:
             dx = jnp.where(mask | jnp.isfinite(sets.join(operands.x)), dx, 0)
         if sets.channel_axis is not None:  # a cast between two reshapes would keep them both
             dx = dx.astype(operands.x.dtype)
@@ -173,7 +175,9 @@ class Formula:
 
     def _sets(self, problem: Norm, operands: Operands) -> Sets:
         channel_axis = problem.channel_axis if self.joins_groups else None
-        guard = _nan_by_remainder if self._fuses(problem, operands) else nan_if_infinite
+        guard = overflow_guard(problem)
+        if self._fuses(problem, operands) and not problem.as_written:
+            guard = _nan_by_remainder
         return Sets(operands.x.shape, problem.axes, channel_axis, guard)
 
     def _measure(self, problem: Norm, operands: Operands, estimate: Estimate) -> Moments:
@@ -210,7 +214,7 @@ def _coefficient_shape(operands: Operands, inv_std: jax.Array) -> tuple[int, ...
 
 def _differences(problem: Norm, operands: Operands, moments: Moments, sets: Sets) -> jax.Array:
     """x - shift, joined."""
-    x, mask = jax.tree.map(sets.join, (operands.x, operands.mask))
+    x, mask = jax.tree.map(sets.join, (operands.x, cleaning_mask(problem, operands)))
     x = readable(widened(x), mask)
     return x - sets.join(moments.shift) if problem.center else x
 
@@ -232,6 +236,6 @@ def _inverse_std(problem: Norm, moments: Moments, operands: Operands) -> jax.Arr
     if problem.unit_length:
         squares = moments.var * moments.count
         return lax.rsqrt(jnp.where(_above_floor(moments, operands), squares, operands.epsilon))
-    may_be_empty = operands.mask is not None
+    may_be_empty = operands.mask is not None and not problem.as_written
     var = jnp.where(moments.count > 0, moments.var, 1) if may_be_empty else moments.var
     return inverse_std(var, operands.epsilon)

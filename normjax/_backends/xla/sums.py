@@ -30,7 +30,9 @@ def sum_along(values: jax.Array, axes: tuple[int, ...]) -> jax.Array:
         return jnp.sum(values, outer + inner, keepdims=True)
     # Axis 0 is often sharded, and devices should exchange only the final sums.
     first, second = (inner, outer) if 0 in axes else (outer, inner)
-    partial = nan_if_infinite(jnp.sum(values, first, keepdims=True))  # or XLA merges the two sums
+    partial = jnp.sum(values, first, keepdims=True)
+    # This changes no value, but keeps XLA from merging the two sums.
+    partial = jnp.where(partial == partial, partial, partial + 1)
     return jnp.sum(partial, second, keepdims=True)
 
 
