@@ -16,10 +16,10 @@ from normjax._core import operations
 from normjax._ops.operands import with_dtypes
 from normjax._problem.operands import Operands, Results, statistics_dtype
 from normjax._problem.problems import Norm
-from normjax._rewrite.graph import Value
-from normjax._rewrite.polynomials import Polynomial, symbol
-from normjax._rewrite.sites import Given, Placed, Site
-from normjax._rewrite.views import Shape, View
+from normjax._sites.alignment import Alignment, Shape
+from normjax._sites.graph import Value
+from normjax._sites.polynomials import Polynomial, symbol
+from normjax._sites.sites import Given, Placed, Site
 
 
 def emit(site: Site, arrays: Mapping[Value, Any], implementation: str | None) -> dict[Value, Any]:
@@ -76,7 +76,7 @@ def _result(results: Results, given: Given) -> Any:
     return array if math.isclose(given.factor, 1, rel_tol=1e-12) else array * given.factor
 
 
-def _as(value: Value, array: Any, view: View) -> Any:
+def _as(value: Value, array: Any, view: Alignment) -> Any:
     """An array of x's rank, in the shape and type of a value that has this view of x."""
     digits = sorted(view, key=lambda digit: -view[digit])
     if digits != sorted(digits, key=lambda digit: digit.axis):

@@ -7,13 +7,13 @@ from typing import Any
 from normjax._jax import equations, programs
 from normjax._jax.programs import Equation, Program
 from normjax._problem.problems import Norm
-from normjax._rewrite import roots
-from normjax._rewrite.absorb import absorb
-from normjax._rewrite.algebra import ARITHMETIC
 from normjax._rewrite.emit import emit
-from normjax._rewrite.graph import BROADCAST, CAST, Graph, Node, Value
-from normjax._rewrite.recognize import NO_STATISTIC, NearMiss, check_shape, recognize
-from normjax._rewrite.sites import OWN_CALL, Site, of_own_call
+from normjax._sites import roots
+from normjax._sites.absorb import absorb
+from normjax._sites.algebra import ARITHMETIC
+from normjax._sites.graph import BROADCAST, CAST, Graph, Node, Value
+from normjax._sites.recognize import NO_STATISTIC, NearMiss, check_shape, recognize
+from normjax._sites.sites import OWN_CALL, Site, of_own_call
 
 DIFFERENTIATED = "it is already differentiated: rewrite the function, then differentiate that"
 _ENTERED = ("jit", "scan", "while", "cond", "remat2", "shard_map")

@@ -8,7 +8,7 @@ from jax.tree_util import KeyPath
 
 from normjax._jax import equations
 from normjax._rewrite.rebuild import Rebuilder, Trail
-from normjax._rewrite.sites import Site
+from normjax._sites.sites import Site
 
 _STEP_NAMES = {
     "gate_before": "gate_first",

@@ -9,10 +9,10 @@ import jax
 from normjax._problem import steps
 from normjax._problem.operands import Moments, Operands, Results, set_shape
 from normjax._problem.problems import Norm
-from normjax._rewrite import views
-from normjax._rewrite.graph import Node, Value
-from normjax._rewrite.polynomials import Polynomial, symbol
-from normjax._rewrite.views import Shape, View
+from normjax._sites import alignment
+from normjax._sites.alignment import Alignment, Shape
+from normjax._sites.graph import Node, Value
+from normjax._sites.polynomials import Polynomial, symbol
 
 
 class Placed(NamedTuple):
@@ -26,7 +26,7 @@ class Given(NamedTuple):
     """A value of the program, as a multiple of one of a norm's results."""
 
     result: str  # "y", "total", "mean", or a field of `Moments`
-    view: View
+    view: Alignment
     factor: float = 1.0
 
 
@@ -81,7 +81,7 @@ OWN_CALL = "normjax_forward"
 
 def in_order(value: Value, shape: Shape) -> Polynomial:
     """An array that has the elements of `shape`, which is x's or 1 along each axis."""
-    return symbol(Placed(value, tuple(digit.axis for digit in views.whole(shape))))
+    return symbol(Placed(value, tuple(digit.axis for digit in alignment.whole(shape))))
 
 
 def of_own_call(node: Node) -> Site:
@@ -93,7 +93,7 @@ def of_own_call(node: Node) -> Site:
     names = [*Results._fields[: 1 + ("residual" in operands)], *Moments._fields]
     shapes = dict.fromkeys(Moments._fields, set_shape(shape, problem.axes))
     gives = {
-        value: Given(name, views.whole(shapes.get(name, shape)))
+        value: Given(name, alignment.whole(shapes.get(name, shape)))
         for value, name in zip(node.outputs, names, strict=False)
     }
     implementation = node.params["implementation"]

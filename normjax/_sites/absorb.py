@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from normjax._problem import steps
-from normjax._rewrite import views
-from normjax._rewrite.activations import activation_of, gate_of
-from normjax._rewrite.algebra import unbroadcast
-from normjax._rewrite.graph import Graph, Node, Value, before
-from normjax._rewrite.polynomials import Opaque, Polynomial, number, symbol
-from normjax._rewrite.sites import Given, Placed, Site, in_order
+from normjax._sites import alignment
+from normjax._sites.activations import activation_of, gate_of
+from normjax._sites.algebra import unbroadcast
+from normjax._sites.graph import Graph, Node, Value, before
+from normjax._sites.polynomials import Opaque, Polynomial, number, symbol
+from normjax._sites.sites import Given, Placed, Site, in_order
 
 _ORDER = list(steps.AFTER)
 
@@ -60,7 +60,7 @@ def _absorb_before(graph: Graph, site: Site) -> None:
     if x.operation == "add":
         first, second = (in_order(each, site.shape) for each in x.operands)
         site.operands = before_it | {"x": first, "residual": second}
-        if not _offer(graph, site, {x: Given("total", views.whole(site.shape))}):
+        if not _offer(graph, site, {x: Given("total", alignment.whole(site.shape))}):
             site.operands = before_it
     elif len(x.readers) == len(site.x.readers) == 1 and not {"mask", "gate"} & site.operands.keys():
         for data, other in (x.operands, x.operands[::-1]):
@@ -86,7 +86,7 @@ class _Tail:
         try:
             while self._advance():
                 pass
-        except (Opaque, views.Split):
+        except (Opaque, alignment.Split):
             pass
 
     def _advance(self) -> bool:
@@ -102,7 +102,9 @@ class _Tail:
         if result.is_cast:
             return self._cast(node)
         if result.operation == "transpose":
-            self.view = views.transposed(self.view, self.value.shape, node.params["permutation"])
+            self.view = alignment.transposed(
+                self.view, self.value.shape, node.params["permutation"]
+            )
         elif not (result.is_reshaped or result.operation == "pvary"):
             return False
         self.value = result
@@ -157,7 +159,7 @@ class _Tail:
         if other.constant is not None:
             return number(other.constant)
         source, view = unbroadcast(other, self.value.shape)
-        return symbol(Placed(source, views.along_x(self.view | view, source)))
+        return symbol(Placed(source, alignment.along_x(self.view | view, source)))
 
     def _axes(self, operand: Polynomial) -> set[int]:
         return {axis for each in operand.symbols for axis in each.axes}

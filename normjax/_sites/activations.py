@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from normjax._jax import equations
 from normjax._problem.problems import ActivationName
-from normjax._rewrite.algebra import ARITHMETIC, arithmetic
-from normjax._rewrite.graph import Node, Value, reading_nodes
-from normjax._rewrite.polynomials import Opaque, Polynomial, number, symbol
+from normjax._sites.algebra import ARITHMETIC, arithmetic
+from normjax._sites.graph import Node, Value, reading_nodes
+from normjax._sites.polynomials import Opaque, Polynomial, number, symbol
 
 _MOST_OPERATIONS = 12
 _Z, _CALL = symbol("z"), symbol("call")

@@ -3,9 +3,9 @@
 import collections
 from collections.abc import Iterator
 
-from normjax._rewrite import constants
-from normjax._rewrite.algebra import HINTS, RULES, SUMS, exponent
-from normjax._rewrite.graph import BROADCAST, Node, Value, before, reading_nodes
+from normjax._sites import constants
+from normjax._sites.algebra import HINTS, RULES, SUMS, exponent
+from normjax._sites.graph import BROADCAST, Node, Value, before, reading_nodes
 
 ROOTS = ("sqrt", "rsqrt", "pow")
 _FARTHEST = 64  # operations that a search visits

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from normjax._problem.problems import Norm
-from normjax._rewrite import roots, views
-from normjax._rewrite.algebra import ARITHMETIC, SUMS, Meaning, Reading, Variance, X, is_outside
-from normjax._rewrite.graph import Node, Value, reading_nodes
-from normjax._rewrite.polynomials import Base, Opaque, Polynomial, number, symbol
-from normjax._rewrite.sites import Given, Placed, Site, in_order
+from normjax._sites import alignment, roots
+from normjax._sites.algebra import ARITHMETIC, SUMS, Meaning, Reading, Variance, X, is_outside
+from normjax._sites.graph import Node, Value, reading_nodes
+from normjax._sites.polynomials import Base, Opaque, Polynomial, number, symbol
+from normjax._sites.sites import Given, Placed, Site, in_order
 
 _FARTHEST = 32  # operations between a root and its norm's result
 NO_STATISTIC = (
@@ -61,7 +61,7 @@ def _with_x(root: Node, x: Value) -> list[Site]:
         reading = Reading(x, shape)
         try:
             return _sites(root, reading, splits[0] if len(splits) == 1 else None)
-        except views.Split as split:
+        except alignment.Split as split:
             axis, inner = split.axis, split.inner
             shape = (*shape[:axis], shape[axis] // inner, inner, *shape[axis + 1 :])
             splits.append(axis)
@@ -93,7 +93,7 @@ def _sites(root: Node, reading: Reading, split: int | None) -> list[Site]:
         if not (meaning := reading.meaning(value)):
             continue
         if (affine := _affine(value, meaning, reading, variance, bases[0])) is not None:
-            gives = {value: Given("y", views.of_x(meaning.view))}
+            gives = {value: Given("y", alignment.of_x(meaning.view))}
             sites.append(Site(root, reading.shape, problem, common | affine, value, gives))
         elif len(values) < _FARTHEST:
             later = (each for node in reading_nodes(value) for each in node.outputs)
@@ -146,7 +146,7 @@ def _affine(
             return None
         scale = Polynomial([(monomial, 1.0)])
     arrays = scale.symbols | bias.symbols
-    placed = {each: Placed(each, views.along_x(meaning.view, each)) for each in arrays}
+    placed = {each: Placed(each, alignment.along_x(meaning.view, each)) for each in arrays}
     parts = {"scale": (scale, number(1)), "bias": (bias, number(0))}
     return {name: part.renamed(placed) for name, (part, none) in parts.items() if part != none}
 
@@ -161,7 +161,7 @@ def _statistics(reading: Reading, variance: Variance) -> dict[Value, Given]:
             if factor := meaning.polynomial.multiple_of(statistic):
                 view = {
                     d: s
-                    for d, s in views.of_x(meaning.view).items()
+                    for d, s in alignment.of_x(meaning.view).items()
                     if d.axis not in variance.over.axes
                 }
                 found[value] = Given(name, view, factor)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from normjax._rewrite.polynomials import Opaque
+from normjax._sites.polynomials import Opaque
 
 Shape = tuple[int, ...]
 
@@ -20,7 +20,7 @@ class Digit(NamedTuple):
     size: int
 
 
-View = dict[Digit, int]  # each digit's stride
+Alignment = dict[Digit, int]  # each digit's stride
 
 
 class Split(Exception):
@@ -34,17 +34,17 @@ def strides(shape: Shape) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def whole(shape: Shape, owner: Any = None) -> View:
+def whole(shape: Shape, owner: Any = None) -> Alignment:
     """The view that an array has of itself."""
     pairs = enumerate(zip(shape, strides(shape), strict=True))
     return {Digit(owner, axis, size): stride for axis, (size, stride) in pairs if size != 1}
 
 
-def of_x(view: View) -> View:
+def of_x(view: Alignment) -> Alignment:
     return {digit: stride for digit, stride in view.items() if digit.owner is None}
 
 
-def located(view: View, shape: Shape) -> dict[Digit, tuple[int, int]]:
+def located(view: Alignment, shape: Shape) -> dict[Digit, tuple[int, int]]:
     """Each digit's axis, and its stride along that axis."""
     found, steps = {}, strides(shape)
     for digit, stride in view.items():
@@ -65,21 +65,21 @@ def _check_within(digit: Digit, stride: int, low: int, high: int) -> None:
     raise Opaque
 
 
-def moved(view: View, shape: Shape, to: Shape, axes: Sequence[int | None]) -> View:
+def moved(view: Alignment, shape: Shape, to: Shape, axes: Sequence[int | None]) -> Alignment:
     """The view after each axis has become one of another shape's, or gone if that is None."""
     steps = strides(to)
     places = ((digit, axes[axis], inner) for digit, (axis, inner) in located(view, shape).items())
     return {digit: steps[axis] * inner for digit, axis, inner in places if axis is not None}
 
 
-def transposed(view: View, shape: Shape, order: Sequence[int]) -> View:
+def transposed(view: Alignment, shape: Shape, order: Sequence[int]) -> Alignment:
     to = tuple(shape[axis] for axis in order)
     return moved(view, shape, to, [list(order).index(axis) for axis in range(len(shape))])
 
 
-def joined(views: Iterable[View]) -> View:
+def joined(views: Iterable[Alignment]) -> Alignment:
     """The view of an elementwise result. Its operands must agree on which element is which."""
-    found: View = {}
+    found: Alignment = {}
     for view in views:
         if any(found.setdefault(digit, stride) != stride for digit, stride in view.items()):
             raise Opaque

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from jax import lax
 
-from normjax._rewrite import constants, views
-from normjax._rewrite.graph import BROADCAST, CAST, SUMS_OVER_DEVICES, Node, Value, before
-from normjax._rewrite.polynomials import Base, Monomial, Opaque, Polynomial, Symbol, number, symbol
-from normjax._rewrite.views import Digit, Shape, View
+from normjax._sites import alignment, constants
+from normjax._sites.alignment import Alignment, Digit, Shape
+from normjax._sites.graph import BROADCAST, CAST, SUMS_OVER_DEVICES, Node, Value, before
+from normjax._sites.polynomials import Base, Monomial, Opaque, Polynomial, Symbol, number, symbol
 
 X, MASK = "x", "mask"
 _DEEPEST = 48
@@ -39,7 +39,7 @@ class Part(NamedTuple):
 
 class Meaning(NamedTuple):
     polynomial: Polynomial
-    view: View
+    view: Alignment
 
 
 class Variance(NamedTuple):
@@ -80,14 +80,14 @@ def exponent(node: Node) -> float | None:
     return {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.get(node.name)
 
 
-def unbroadcast(value: Value, shape: Shape) -> tuple[Value, View]:
+def unbroadcast(value: Value, shape: Shape) -> tuple[Value, Alignment]:
     """The smallest array that holds an elementwise operand, and its place in the result's shape."""
     axes = list(range(len(value.shape)))
     while value.node and (value.operation in (BROADCAST, "pvary") or value.is_widened):
         if value.operation == BROADCAST:
             axes = [axes[axis] for axis in value.node.params["broadcast_dimensions"]]
         value = value.operands[0]
-    return value, views.moved(views.whole(value.shape, value), value.shape, shape, axes)
+    return value, alignment.moved(alignment.whole(value.shape, value), value.shape, shape, axes)
 
 
 def is_outside(polynomial: Polynomial) -> bool:
@@ -100,7 +100,7 @@ class Reading:
 
     def __init__(self, x: Value, shape: Shape) -> None:
         self.x, self.shape = x, shape
-        self.meanings: dict[Value, Meaning | None] = {x: Meaning(symbol(X), views.whole(shape))}
+        self.meanings: dict[Value, Meaning | None] = {x: Meaning(symbol(X), alignment.whole(shape))}
         self.obstacles: list[Node] = []  # they read x, but have no meaning
         self.mask: tuple[Value, tuple[int, ...]] | None = None  # with the axes it runs along
         self._earliest = x.index
@@ -150,7 +150,7 @@ class Reading:
             return Meaning(symbol(source), view)
         if value.shape == result.shape:
             return meaning
-        view = views.moved(meaning.view, value.shape, result.shape, range(len(value.shape)))
+        view = alignment.moved(meaning.view, value.shape, result.shape, range(len(value.shape)))
         return Meaning(meaning.polynomial, view)
 
     def _elementwise(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
@@ -158,7 +158,9 @@ class Reading:
         polynomials = [each.polynomial for each in spread]
         if node.name in ("mul", "div"):
             polynomials = [self._unrounded(each, value.dtype) for each in polynomials]
-        return Meaning(arithmetic(node, polynomials), views.joined(each.view for each in spread))
+        return Meaning(
+            arithmetic(node, polynomials), alignment.joined(each.view for each in spread)
+        )
 
     def _unrounded(self, polynomial: Polynomial, dtype: Any) -> Polynomial:
         """A count of elements, or its reciprocal, for the constant that it was rounded to."""
@@ -179,11 +181,11 @@ class Reading:
 
     def _broadcast(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
         (polynomial, view), axes = operands[0], node.params["broadcast_dimensions"]
-        return Meaning(polynomial, views.moved(view, node.operands[0].shape, value.shape, axes))
+        return Meaning(polynomial, alignment.moved(view, node.operands[0].shape, value.shape, axes))
 
     def _transpose(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
         (polynomial, view), order = operands[0], node.params["permutation"]
-        return Meaning(polynomial, views.transposed(view, node.operands[0].shape, order))
+        return Meaning(polynomial, alignment.transposed(view, node.operands[0].shape, order))
 
     def _abs(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
         polynomial, view = operands[0]
@@ -206,7 +208,7 @@ class Reading:
         elif which.dtype == bool and cases[0].constant == 0 and operands[2]:
             # Reading the other operand may have met the mask first.
             mask = self.meaning(which) or self._take_mask(which, operands[2].view, value.shape)
-            view = views.joined([mask.view, operands[2].view])
+            view = alignment.joined([mask.view, operands[2].view])
             chosen = Meaning(mask.polynomial * operands[2].polynomial, view)
         else:
             chosen = None
@@ -224,14 +226,14 @@ class Reading:
         of_mask = (isinstance(s, Mean) and s.of == {(MASK, 1)} for s in count.polynomial.symbols)
         return all(of_mask) and min(count.polynomial.terms.values()) > 0
 
-    def _take_mask(self, which: Value, view: View, shape: Shape) -> Meaning:
+    def _take_mask(self, which: Value, view: Alignment, shape: Shape) -> Meaning:
         if self.mask is not None:
             raise Opaque
         source, own = unbroadcast(which, shape)
-        axes = views.along_x(view | own, source)
+        axes = alignment.along_x(view | own, source)
         sizes = tuple(self.shape[axis] for axis in axes)
         digits = map(Digit, itertools.repeat(None), axes, sizes)
-        meaning = Meaning(symbol(MASK), dict(zip(digits, views.strides(sizes), strict=True)))
+        meaning = Meaning(symbol(MASK), dict(zip(digits, alignment.strides(sizes), strict=True)))
         # What was read of the mask so far was read without this.
         origin = before(source, lambda each: each.is_reshaped)
         self.meanings = {key: known for key, known in self.meanings.items() if known}
@@ -263,19 +265,21 @@ class Reading:
         for operand, meaning, summed, shared in sides:
             if meaning is None or len(order := [*shared, *summed]) != len(operand.shape):
                 raise Opaque
-            found.append(views.transposed(meaning.view, operand.shape, order))
+            found.append(alignment.transposed(meaning.view, operand.shape, order))
         shape = tuple(operand.shape[axis] for axis in order)
-        both = Meaning(operands[0].polynomial * operands[1].polynomial, views.joined(found))
+        both = Meaning(operands[0].polynomial * operands[1].polynomial, alignment.joined(found))
         return self._sum(both, shape, list(range(len(shared), len(shape))), frozenset())
 
     def _sum(self, meaning: Meaning, shape: Shape, axes: list[int], devices: Devices) -> Meaning:
-        summed = [d for d, (axis, _) in views.located(meaning.view, shape).items() if axis in axes]
+        summed = [
+            d for d, (axis, _) in alignment.located(meaning.view, shape).items() if axis in axes
+        ]
         if any(digit.owner is not None for digit in summed):
             raise Opaque
         mean = self._mean(meaning.polynomial, frozenset(digit.axis for digit in summed), devices)
         kept = [axis for axis in range(len(shape)) if axis not in axes]
         places = [kept.index(axis) if axis in kept else None for axis in range(len(shape))]
-        view = views.moved(meaning.view, shape, tuple(shape[axis] for axis in kept), places)
+        view = alignment.moved(meaning.view, shape, tuple(shape[axis] for axis in kept), places)
         return Meaning(mean * math.prod(shape[axis] for axis in axes), view)
 
     def _mean(self, polynomial: Polynomial, axes: frozenset[int], devices: Devices) -> Polynomial:
@@ -314,14 +318,16 @@ class Reading:
         if not all(operands) or sizes != {math.prod(shape)} or len(operands) == 1:
             raise Opaque
         digit = Digit(node, axis, len(operands))
-        view = views.joined(each.view for each in operands)
-        view = views.moved(view, shape, value.shape, range(len(shape)))
+        view = alignment.joined(each.view for each in operands)
+        view = alignment.moved(view, shape, value.shape, range(len(shape)))
         parts = (each.polynomial * symbol(Part(digit, i)) for i, each in enumerate(operands))
-        return Meaning(sum(parts, number(0)), view | {digit: views.strides(value.shape)[axis]})
+        return Meaning(sum(parts, number(0)), view | {digit: alignment.strides(value.shape)[axis]})
 
     def _pick(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
         (polynomial, view), shape = operands[0], node.operands[0].shape
-        stacks = [pair for pair in views.located(view, shape).items() if pair[0].owner is not None]
+        stacks = [
+            pair for pair in alignment.located(view, shape).items() if pair[0].owner is not None
+        ]
         if len(stacks) != 1 or not isinstance(stacks[0][0].owner, Node):
             raise Opaque
         ((digit, (axis, _)),) = stacks
@@ -344,7 +350,7 @@ class Reading:
             if all(part.position == position for part, _ in parts):
                 terms.append((monomial - parts, coefficient))
         rest = {each: stride for each, stride in view.items() if each != digit}
-        return Meaning(Polynomial(terms), views.moved(rest, shape, to, range(len(shape))))
+        return Meaning(Polynomial(terms), alignment.moved(rest, shape, to, range(len(shape))))
 
     def _refuse(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
         raise Opaque

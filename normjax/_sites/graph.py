@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from normjax._jax import equations, programs
 from normjax._jax.programs import Equation, Program
-from normjax._rewrite import constants
+from normjax._sites import constants
 
 CAST, BROADCAST = "convert_element_type", "broadcast_in_dim"
 SUMS_OVER_DEVICES = ("psum", "psum_invariant")
