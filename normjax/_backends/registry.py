@@ -83,7 +83,7 @@ def require(name: str, problem: Problem, operands: Operands) -> None:
     """Raises unless the named implementation takes the problem: it never falls back."""
     reasons = [each.decline(problem, operands) for each in BACKENDS if each.name == name]
     if all(reasons):
-        raise _refusal(name, reasons[0])
+        raise DeclinedError(name, reasons[0])
 
 
 def choose(
@@ -100,11 +100,21 @@ def choose(
     assert name is not None  # XLA serves every call
     require(name, problem, operands)  # vmap and sharding change the shapes after tracing
     own = " and ".join(str(each.platform) for each in BACKENDS if each.name == name)
-    raise _refusal(name, f"it runs on {own}, and this program is for {platform or 'others too'}")
-
-
-def _refusal(name: str, reason: Reason) -> ValueError:
-    return ValueError(
-        f"implementation={name!r} cannot serve this call: {reason}. "
-        "Pass implementation=None to use the fastest one that can."
+    raise DeclinedError(
+        name, f"it runs on {own}, and this program is for {platform or 'others too'}"
     )
+
+
+class DeclinedError(ValueError):
+    """An implementation that was asked for by name cannot serve a call."""
+
+    def __init__(self, name: str, reason: Reason) -> None:
+        super().__init__(name, reason)
+        self.name = name
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return (
+            f"implementation={self.name!r} cannot serve this call: {self.reason}. "
+            "Pass implementation=None to use the fastest one that can."
+        )

@@ -1,39 +1,47 @@
-"""The checker's public functions."""
+"""The public functions that check a function's derivatives."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from normjax.verify._call import Call, FlatFunction, flatten_call, precision_for
-from normjax.verify._checker import Checker
-from normjax.verify._elementwise import make_probes
-from normjax.verify._hints import ACCEPT
-from normjax.verify._program import rms
-from normjax.verify._report import Finding, Mode, Report
-from normjax.verify._review import check
+from normjax.verify._inputs.arguments import precision_for
+from normjax.verify._inputs.case import make_case
+from normjax.verify._numbers.runnable import Mode
+from normjax.verify._pipeline.stages import check
+from normjax.verify._report import Report
+
+_MODES: dict[str | None, list[Mode] | None] = {
+    None: None,
+    "reverse": ["reverse"],
+    "forward": ["forward"],
+    "both": ["reverse", "forward"],
+}
+
+
+class GradientError(AssertionError):
+    """What `assert_gradients` raises."""
 
 
 def check_gradients(
-    fn: Callable[..., Any],
-    *args: Any,
-    reference: Callable[..., Any] | None = None,
-    backward: Callable[..., Any] | None = None,
+    fn: Callable[..., object],
+    *args: object,
+    reference: Callable[..., object] | None = None,
+    backward: Callable[..., object] | None = None,
     wrt: str | int | Sequence[str | int] | None = None,
     mode: Literal["reverse", "forward", "both"] | None = None,
     order: int = 1,
     allow_surrogates: bool = False,
     seed: int = 0,
 ) -> Report:
-    """Checks the derivatives of `fn` at `args`, with no tolerance to choose.
+    """Checks that a JAX or PyTorch function's derivatives are right, with no tolerance to choose.
 
-    With J the true Jacobian, reverse mode must give `Jᵀ u` and forward mode `J v`, for seeded
-    probes u and v. J comes from `reference`; or else from autodiff of `fn` in float64 with its
-    custom rules removed; or else, for an opaque kernel, from finite differences. The thresholds
-    follow from the dtype and from measured noise. The number of evaluations does not grow with the
-    size of the arrays, but for a bisection that locates a fault in an opaque kernel.
+    The derivatives are applied to seeded random vectors and compared with the truth. That comes
+    from `reference`; or else from autodiff of `fn` in float64 with its custom rules removed; or
+    else, for a kernel that cannot be seen into, from finite differences. The thresholds follow from
+    the dtype and from measured noise. `fn` is called many times and at other dtypes, so it must be
+    pure.
 
     Args:
         fn: A JAX function of pytrees, or an NNX module; or, given tensors, a PyTorch function or
@@ -50,105 +58,68 @@ def check_gradients(
         allow_surrogates: Accept a gradient that differs from the derivative only because of a
             `stop_gradient` or a straight-through rule, if it agrees in sign and rough size with
             the function's slope over a wide step.
-        seed: Seeds the probes. The same seed gives the same report.
+        seed: Seeds the random vectors. The same seed gives the same report.
 
     Returns:
         A `Report`, which prints as a table.
 
-    >>> import jax.numpy as jnp
-    >>> from normjax.verify import check_gradients
-    >>> def backward(dy, x, scale):
-    ...     return dy * scale, 2 * (dy * x).sum(0)
-    >>> x, scale = jnp.arange(6.0).reshape(2, 3), jnp.ones(3)
-    >>> report = check_gradients(lambda x, scale: x * scale, x, scale, backward=backward)
-    >>> report.failed
-    ('scale',)
-    >>> report.findings[1].hint
-    'it is 2 times the right value.'
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from normjax.verify import check_gradients
+        >>> def backward(dy, x, scale):
+        ...     return dy * scale, 2 * (dy * x).sum(0)
+        >>> x, scale = jnp.arange(6.0).reshape(2, 3), jnp.ones(3)
+        >>> report = check_gradients(lambda x, scale: x * scale, x, scale, backward=backward)
+        >>> report.failed
+        ('scale',)
+        >>> report.findings[1].hint
+        'it is 2 times the right value.'
     """
-    choices: dict[Any, list[Mode] | None] = {
-        None: None,
-        "reverse": ["reverse"],
-        "forward": ["forward"],
-        "both": ["reverse", "forward"],
-    }
-    if mode not in tuple(choices):
+    if mode not in list(_MODES):
         raise ValueError(f'mode must be "reverse", "forward", "both" or None, but got {mode!r}.')
     if order not in (1, 2):
         raise ValueError(f"order must be 1 or 2, but got {order!r}.")
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise ValueError(f"seed must be an integer, 0 or more, but got {seed!r}.")
-    with precision_for((args, getattr(fn, "__self__", fn))), np.errstate(all="ignore"):
-        call = flatten_call(fn, args, reference, backward, wrt)
-        if any(isinstance(x, jax.core.Tracer) for x in call.arrays):
+    for role, given in {"fn": fn, "reference": reference, "backward": backward}.items():
+        is_left_out = given is None and role != "fn"
+        if not callable(given) and not is_left_out:
+            raise TypeError(f"{role} must be a function, but got a {type(given).__name__}.")
+
+    with precision_for(fn, args), np.errstate(all="ignore"):
+        case = make_case(fn, args, reference, backward, wrt)
+        if any(isinstance(x, jax.core.Tracer) for x in case.arrays):
             raise TypeError(
                 "check_gradients needs concrete values: call it outside jit, grad or vmap."
             )
-        modes = choices[mode or "reverse"] if call.is_torch else choices[mode]
-        checker = Checker(call, modes, np.random.default_rng(seed))
-        findings = check(checker)
-        notes = [*call.notes, *checker.notes]
-        report = Report(tuple(findings), (), checker.output_error, int(seed), allow_surrogates)
-        if order == 2 and report.ok:
-            findings += _second_order(checker, notes)
-        elif order == 2:
-            notes.append("The second order was not checked, since the first did not pass.")
-    if allow_surrogates:
-        findings = [dataclasses.replace(f, hint=f.hint.removesuffix(ACCEPT)) for f in findings]
-    return dataclasses.replace(report, findings=tuple(findings), notes=tuple(notes))
+        if case.is_pytorch and mode is None:
+            mode = "reverse"
+        return check(case, _MODES[mode], order, allow_surrogates, int(seed))
 
 
-def assert_gradients(fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
-    """Like `check_gradients`, but raises an AssertionError that shows the report unless it is ok.
+def assert_gradients(fn: Callable[..., object], *args: object, **options: Any) -> Report:
+    """Fails a test unless a function's derivatives are right.
 
-    >>> import jax, jax.numpy as jnp
-    >>> from normjax.verify import assert_gradients
-    >>> assert_gradients(jax.nn.relu, jnp.array([-1.0, 0.0, 2.0])).ok
-    True
+    Args:
+        fn: The function, as for `check_gradients`.
+        *args: Its arguments.
+        **options: Any of `check_gradients`'s keywords.
+
+    Returns:
+        The `Report`, which is `ok`.
+
+    Raises:
+        AssertionError: If a derivative is wrong, or the check could not tell. The message is the
+            report's table.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> from normjax.verify import assert_gradients
+        >>> assert_gradients(jax.nn.relu, jnp.array([-1.0, 0.0, 2.0])).ok
+        True
     """
     __tracebackhide__ = True  # pytest then points at the caller
     report = check_gradients(fn, *args, **options)
     if not report.ok:
-        raise AssertionError(str(report))
+        raise GradientError(str(report))
     return report
-
-
-def _second_order(first: Checker, notes: list[str]) -> list[Finding]:
-    """Checks the first derivative, which has passed, as a function in its own right."""
-    call, rng = first.call, first.rng
-    reverse = "reverse" in first.modes
-    likes = first.native.outputs if reverse else call.arrays
-    # Eighths are exact in every dtype, so a wider run computes the same function.
-    probes = [
-        np.float32(np.round(8 * make_probes(np.zeros(y.size), rng)[0]) / 8).reshape(y.shape)
-        for y in likes
-    ]
-    weight = 2.0 ** -np.frexp(rms(first.outputs))[1]
-
-    def derivative(function: FlatFunction) -> FlatFunction:
-        def gradient(inputs: Sequence[Any]) -> list[Any]:
-            # A cotangent that depends on the outputs, as a loss's does, tests the rule's linearity.
-            outputs, pull_back = jax.vjp(function, list(inputs))
-            finite = [jax.numpy.where(jax.numpy.isfinite(y), y, 0) for y in outputs]
-            pairs = zip(probes, finite, strict=True)
-            return pull_back([(u * (1 + float(weight) * y)).astype(y.dtype) for u, y in pairs])[0]
-
-        def tangent(inputs: Sequence[Any]) -> list[Any]:
-            tangents = [v.astype(x.dtype) for v, x in zip(probes, inputs, strict=True)]
-            return jax.jvp(function, (list(inputs),), (tangents,))[1]
-
-        return gradient if reverse else tangent
-
-    trusted = first.reference is not None and first.oracle is not None
-    reference = derivative(call.reference) if trusted and call.reference else None
-    second = Call(call.names, call.arrays, derivative(call.function), reference, [])
-    try:
-        checker = Checker(second, None, rng)
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        hint = f"the derivative cannot be differentiated: {reason}"
-        mode = first.modes[0]
-        return [Finding(name, mode, "inconclusive", hint=hint, order=2) for name in call.names]
-    findings = checker.run()
-    notes += [f"At order 2: {note}" for note in checker.notes]
-    return [dataclasses.replace(finding, order=2) for finding in findings]

@@ -8,7 +8,7 @@ import pathlib
 from collections.abc import Sequence
 from typing import Any, Literal
 
-Mode = Literal["reverse", "forward", "agreement", "values"]
+Aspect = Literal["reverse", "forward", "agreement", "values"]
 Verdict = Literal["pass", "fail", "surrogate", "inconclusive"]
 OUTPUT = "output"  # the name under which a function's values are reported
 
@@ -41,7 +41,7 @@ class Finding:
     """
 
     argument: str
-    mode: Mode
+    mode: Aspect
     verdict: Verdict
     error: float | None = None
     resolution: float | None = None

@@ -13,7 +13,7 @@ import numpy as np
 from normjax.verify._arrays import check_arrays
 from normjax.verify._commands import files, flags
 from normjax.verify._commands.flags import UsageError
-from normjax.verify._jaxpr import is_inexact
+from normjax.verify._programs.traces import is_inexact
 from normjax.verify._report import OUTPUT, Report
 from normjax.verify._selftest.norms import DIFFERENTIATED, NORMS, OPERANDS, OPTIONS, Shape
 from normjax.verify._selftest.results import UPDATED, results_of

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from normjax import _user_code
-from normjax.verify import _torch
 from normjax.verify._api import check_gradients
 from normjax.verify._commands import files, flags
 from normjax.verify._commands.flags import UsageError
+from normjax.verify._inputs import pytorch
+from normjax.verify._inputs.leaves import parameters_of
 from normjax.verify._report import Report
 from normjax.verify._selftest.norms import NORMS, OPERANDS, OPTIONS
 
@@ -37,7 +38,7 @@ def run(options: argparse.Namespace) -> Report:
         "allow_surrogates": options.allow_surrogates,
     }
     keywords = {name: value for name, value in keywords.items() if value}
-    if callable(target) and _parameters(target):
+    if callable(target) and parameters_of(target):
         return _check_function(target, module, options, keywords)
     flags.refuse(options, _ABOUT_INPUTS, f"since {options.target} brings its own inputs")
     recipe = target() if callable(target) else target
@@ -62,14 +63,9 @@ def _load(text: str) -> _user_code.Found:
         raise UsageError(error) from error
 
 
-def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
-    signature = inspect.signature(getattr(fn, "forward", fn) if _torch.is_module(fn) else fn)
-    return list(signature.parameters.values())
-
-
 def _can_take(fn: Callable[..., Any], args: tuple[Any, ...]) -> bool:
     try:
-        inspect.Signature(_parameters(fn)).bind(*args)
+        inspect.Signature(parameters_of(fn)).bind(*args)
     except TypeError:
         return False
     return True
@@ -84,7 +80,7 @@ def _check_function(
     """Checks a function on arrays that are drawn, or read from a file, by its parameters' names."""
     function, settings = flags.one(options, "function"), flags.given_options(options)
     names, bound = [], {}
-    for p in _parameters(fn):
+    for p in parameters_of(fn):
         option = "epsilon" if p.name == "eps" else p.name
         is_needed = p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         if option in settings:
@@ -106,10 +102,10 @@ def _check_function(
         each.__name__.split(".")[0] for each in vars(module).values() if inspect.ismodule(each)
     }
     convert: Any = jnp.asarray
-    if _torch.is_module(fn) or ("torch" in imported and "jax" not in imported):
-        weights = [*fn.parameters()] if _torch.is_module(fn) else []  # type: ignore[attr-defined]
+    if pytorch.is_module(fn) or ("torch" in imported and "jax" not in imported):
+        weights = [*fn.parameters()] if pytorch.is_module(fn) else []  # type: ignore[attr-defined]
         convert = functools.partial(
-            _torch.to_tensor, device=weights[0].device if weights else "cpu"
+            pytorch.to_tensor, device=weights[0].device if weights else "cpu"
         )
     if bound:
         fn = functools.partial(fn, **{name: settings[option] for name, option in bound.items()})

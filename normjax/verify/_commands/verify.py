@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 
+from normjax.verify._api import GradientError
 from normjax.verify._commands import dump, flags, target
 from normjax.verify._commands.flags import UsageError
 from normjax.verify._report import Report
@@ -61,7 +62,7 @@ def _check_dump(options: argparse.Namespace) -> Report:
 
 
 def _check_target(options: argparse.Namespace) -> Report | None:
-    """None if the user's code asserted something that is false."""
+    """None if the user's code ran a check of its own, and asserted that it passes."""
     wide = jax.enable_x64(True) if options.dtype == ["float64"] else contextlib.nullcontext()
     try:
         with wide, contextlib.redirect_stdout(sys.stderr):  # what it prints is no part of the JSON
@@ -70,9 +71,15 @@ def _check_target(options: argparse.Namespace) -> Report | None:
         raise
     except (Exception, SystemExit) as error:  # a sys.exit(0) in the file must not pass for a check
         traceback.print_exc()
-        if isinstance(error, AssertionError) and str(error).startswith(("Gradients", "The values")):
+        if _is_a_failed_check(error):
             return None
         raise UsageError(
             f"{options.target} could not be checked. For other inputs, pass --shape or --arrays, "
             "or name a function without parameters that returns (fn, *args)."
         ) from error
+
+
+def _is_a_failed_check(error: BaseException) -> bool:
+    """Whether it comes from `assert_gradients`, or from `assert report.ok, report`."""
+    holds_a_report = any(isinstance(each, Report) for each in error.args)
+    return isinstance(error, GradientError) or holds_a_report

@@ -11,13 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 import normjax
-from normjax.verify._call import flatten_call
-from normjax.verify._checker import Checker
-from normjax.verify._program import Program
-from normjax.verify._report import Mode, Report
+from normjax._backends.registry import DeclinedError
+from normjax.verify._inputs.case import make_case
+from normjax.verify._numbers.measures import largest_error
+from normjax.verify._numbers.runnable import Mode
+from normjax.verify._pipeline.stages import check_without_reviews
+from normjax.verify._pipeline.subject import prepare
+from normjax.verify._pipeline.truth import SharedReference
+from normjax.verify._programs.replay import FLOAT64
+from normjax.verify._programs.runner import Runner
 from normjax.verify._selftest import formulas, layers
 from normjax.verify._selftest.norms import LAYERS, LEARNING_RATE, OPERANDS, Variant
-from normjax.verify._versions import difference
 
 # What the library promises: one unit in the last place in half precision.
 LIMITS = {
@@ -29,7 +33,8 @@ LIMITS = {
 }
 # Of the outputs, under round_before_scale. Without that rounding, about a quarter differ.
 _LEAST_EQUAL = 0.95
-_Oracles = dict[str, Program]  # under "real", or under a dtype that needs one of its own
+# A variant's formula in float64, compiled once: under "real", or a dtype that needs its own.
+_Exact = dict[str, Runner]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,14 +62,14 @@ class Selection:
 
 def run_suite(selection: Selection) -> Iterator[Row]:
     for variant in selection.variants:
-        oracles: _Oracles = {}
+        exact: _Exact = {}
         for dtype in selection.dtypes or _default_dtypes(variant):
             if dtype == "complex64" and _is_real_alone(variant):
                 continue
             xla_alone = variant.function in ("stages", *layers.OF_WEIGHTS) or dtype == "complex64"
             for implementation in selection.implementations:
                 if implementation == "xla" or not xla_alone:
-                    yield _run_row(variant, dtype, implementation, selection, oracles)
+                    yield _run_row(variant, dtype, implementation, selection, exact)
 
 
 def _is_real_alone(variant: Variant) -> bool:
@@ -80,23 +85,20 @@ def _default_dtypes(variant: Variant) -> Sequence[str]:
 
 
 def _run_row(
-    variant: Variant, dtype: str, implementation: str, selection: Selection, oracles: _Oracles
+    variant: Variant, dtype: str, implementation: str, selection: Selection, exact: _Exact
 ) -> Row:
     row = Row(variant.function, variant.label, dtype, implementation, "fail", limit=LIMITS[dtype])
     wide = jax.enable_x64(True) if dtype == "float64" else contextlib.nullcontext()
     try:
         with wide, np.errstate(all="ignore"):
-            return _measure(variant, row, selection, oracles)
+            return _measure(variant, row, selection, exact)
+    except DeclinedError as error:
+        return dataclasses.replace(row, verdict="declined", detail=str(error.reason))
     except Exception as error:  # one broken kernel must not hide the other rows
-        _, refused, reason = str(error).partition("cannot serve this call: ")
-        if isinstance(error, ValueError) and refused:
-            return dataclasses.replace(
-                row, verdict="declined", detail=reason.partition(". Pass")[0]
-            )
         return dataclasses.replace(row, detail=f"{type(error).__name__}: {error}")
 
 
-def _measure(variant: Variant, row: Row, selection: Selection, oracles: _Oracles) -> Row:
+def _measure(variant: Variant, row: Row, selection: Selection, exact: _Exact) -> Row:
     rng = np.random.default_rng(selection.seed)
     names = [name for name in variant.operands if OPERANDS[name].differentiable]
     fixed = {name: variant.draw(name, rng) for name in variant.operands if name not in names}
@@ -122,23 +124,24 @@ def _measure(variant: Variant, row: Row, selection: Selection, oracles: _Oracles
         function = functools.partial(_by_library, row.function)
         fn = named(function, implementation=row.implementation, **options)
         modes += ["forward"] if selection.forward else []
-    call = dataclasses.replace(flatten_call(fn, args, formula, backward, None), names=names)
-    assert call.reference is not None
+    case = dataclasses.replace(make_case(fn, args, formula, backward), names=names)
+    assert case.reference is not None
     is_complex = row.dtype == "complex64"
     key = row.dtype if is_complex or rounds else "real"
-    if key not in oracles:
-        oracles[key] = Program(call.reference, call.arrays, [np.float64] * len(args))
+    if key not in exact:
+        exact[key] = Runner(case.reference, case.arrays, [FLOAT64] * len(args))
 
-    checker = Checker(call, modes, rng, oracles[key])
-    report = Report(tuple(checker.run()), tuple(checker.notes), checker.output_error)
+    subject = prepare(case, modes, rng)
+    report = check_without_reviews(subject, SharedReference(subject, exact[key]))
     errors = [f.error or 0.0 for f in report.findings if f.mode != "agreement"]
     row = dataclasses.replace(row, gradient_error=max(errors), output_error=report.output_error)
     if spec is not None and not is_complex:
-        update_error = _update_error(spec, args, oracles[key], rng)
+        update_error = _update_error(spec, args, exact[key], rng)
         row = dataclasses.replace(row, update_error=update_error)
     if rounds:
-        exact = checker.native.round_output(oracles[key].values(checker.point, "reverse"))
-        if (equal := np.mean(checker.outputs == exact)) < _LEAST_EQUAL:
+        rounded = subject.native.round_output(exact[key].values(subject.point, "reverse"))
+        equal = np.mean(subject.outputs == rounded)
+        if equal < _LEAST_EQUAL:
             detail = f"Only {equal:.0%} of the outputs are those of round_before_scale.\n{report}"
             return dataclasses.replace(row, detail=detail)
     measured = (row.gradient_error, row.output_error, row.update_error)
@@ -193,7 +196,7 @@ def _rounded(values: np.ndarray, dtype: str, rng: np.random.Generator) -> np.nda
 
 
 def _update_error(
-    spec: normjax.NormSpec, args: Sequence[np.ndarray], oracle: Program, rng: np.random.Generator
+    spec: normjax.NormSpec, args: Sequence[np.ndarray], exact: Runner, rng: np.random.Generator
 ) -> float:
     """How far `norm_param_update` lands from a step of `optax.sgd` on the formula's gradient."""
     import optax
@@ -206,8 +209,8 @@ def _update_error(
     dy = rng.normal(size=args[0].shape).astype(args[0].dtype)
     actual = np.asarray(jax.device_get(update(*args, dy))).astype(np.float64)
     point = [x.astype(np.float64) for x in args]
-    gradients = oracle.pull(point, dy.astype(np.float64).ravel())[0]
+    gradients = exact.pull(point, dy.astype(np.float64).ravel())[0]
     with jax.enable_x64(True):
         optimizer = optax.sgd(LEARNING_RATE)
         steps, _ = optimizer.update(gradients[1:], optimizer.init(point[1:]))
-        return difference(actual, np.asarray(optax.apply_updates(point[1:], steps)))
+        return largest_error(actual, np.asarray(optax.apply_updates(point[1:], steps)))

@@ -1,32 +1,42 @@
 """Lets the checker call PyTorch code. PyTorch is never imported: whoever holds a tensor has."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-Function = Callable[[Sequence[Any]], list[Any]]
-Pull = Callable[[Sequence[Any], Sequence[Any]], list[Any]]  # of the inputs and the cotangents
+if TYPE_CHECKING:
+    from torch import Tensor, device
+    from torch.nn import Module
+
+    from normjax.verify._programs.runner import FlatFunction
+
+OfTensors = Callable[[Sequence["Tensor"]], list["Tensor"]]
+# From the inputs and the cotangents to the gradients.
+Backward = Callable[[Sequence["Tensor"], Sequence["Tensor"]], list["Tensor"]]
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def is_float(value: Any) -> bool:
+def is_float(value: object) -> bool:
     return is_tensor(value) and (value.is_floating_point() or value.is_complex())
 
 
-def is_module(value: Any) -> bool:
+def is_module(value: object) -> TypeGuard[Module]:
     return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
-def to_array(value: Any) -> Any:
+def to_array(value: object) -> object:
     """A tensor as a NumPy array of the same dtype. Anything else stays as it is."""
     if not is_tensor(value):
         return value
@@ -36,13 +46,13 @@ def to_array(value: Any) -> Any:
     return passable.numpy(force=True).astype(dtype)
 
 
-def to_tensor(array: Any, device: Any) -> Any:
-    torch, array = sys.modules["torch"], np.array(array)
-    passable = array.astype(np.float32) if array.dtype.itemsize < 4 else array
-    return torch.from_numpy(passable).to(device, getattr(torch, array.dtype.name))
+def to_tensor(array: Array | np.ndarray, device: device | str) -> Tensor:
+    torch, copied = sys.modules["torch"], np.array(array)
+    passable = copied.astype(np.float32) if copied.dtype.itemsize < 4 else copied
+    return torch.from_numpy(passable).to(device, getattr(torch, copied.dtype.name))
 
 
-def floats_in(outputs: Any) -> list[Any]:
+def floats_in(outputs: object) -> list[Tensor]:
     """In the order of a pytree's leaves, through containers that JAX does not know as well."""
     if isinstance(outputs, Mapping):
         outputs = [outputs[key] for key in sorted(outputs)]
@@ -51,27 +61,36 @@ def floats_in(outputs: Any) -> list[Any]:
     return [outputs] if is_float(outputs) else []
 
 
-def split_module(module: Any) -> tuple[list[tuple[str, Any]], Callable[[Any], Any]]:
+def split_module(module: Module) -> tuple[dict[str, Tensor], Callable[[Iterator[Tensor]], Module]]:
     """A module's parameters and buffers, and a function that copies it around new ones."""
-    tensors = [*module.named_parameters(), *module.named_buffers()]
-    return tensors, lambda supply: copy.deepcopy(module, {id(x): next(supply) for _, x in tensors})
+    tensors = dict([*module.named_parameters(), *module.named_buffers()])
+
+    def build(supply: Iterator[Tensor]) -> Module:
+        return copy.deepcopy(module, memo={id(x): next(supply) for x in tensors.values()})
+
+    return tensors, build
 
 
-def fresh(values: Sequence[Any], originals: Sequence[Any], changed: Sequence[int]) -> list[Any]:
-    """Copies that may be overwritten. Tensors held fixed follow the changed ones' dtypes."""
-    dtypes = {originals[i].dtype: values[i].dtype for i in changed if is_tensor(originals[i])}
-
-    def copied(index: int, x: Any) -> Any:
-        return (x if index in changed else x.detach().to(dtypes.get(x.dtype, x.dtype))).clone()
-
-    return [copied(index, x) if is_tensor(x) else x for index, x in enumerate(values)]
+def dtype_changes(originals: Sequence[object], values: Sequence[Tensor]) -> dict[object, object]:
+    """For each dtype among the original tensors, the one that it is now run in."""
+    pairs = zip(originals, values, strict=True)
+    return {original.dtype: value.dtype for original, value in pairs if is_tensor(original)}
 
 
-def bridge(function: Function, devices: Sequence[Any], pull: Pull | None = None) -> Function:
-    """A function of tensors as one of arrays, whose derivative is `pull` or else autograd's."""
+def fixed_copy(value: object, dtypes: Mapping[object, object]) -> object:
+    """A tensor that is held fixed, as a copy that follows the others' dtypes and may be changed."""
+    if not is_tensor(value):
+        return value
+    return value.detach().to(dtypes.get(value.dtype, value.dtype), copy=True)
+
+
+def bridge(
+    function: OfTensors, devices: Sequence[device], backward: Backward | None = None
+) -> FlatFunction:
+    """A function of tensors as one of arrays, whose derivative is `backward` or else autograd's."""
     torch = sys.modules["torch"]
 
-    def by_autograd(inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    def by_autograd(inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor]:
         pairs = zip(function(inputs), cotangents, strict=True)
         live = [(y, u.to(y.device)) for y, u in pairs if y.requires_grad]
         if not live:
@@ -80,32 +99,33 @@ def bridge(function: Function, devices: Sequence[Any], pull: Pull | None = None)
         return list(torch.autograd.grad(ys, inputs, us, create_graph=True, materialize_grads=True))
 
     @jax.custom_vjp
-    def bridged(arrays: Sequence[Any]) -> list[Any]:
-        with torch.enable_grad(), _same_random_numbers(torch, devices):
+    def bridged(arrays: Sequence[Array]) -> list[Array]:
+        with torch.enable_grad(), _same_random_numbers(devices):
             pairs = zip(arrays, devices, strict=True)
             outputs = function([to_tensor(x, device).requires_grad_() for x, device in pairs])
         return [jnp.asarray(to_array(y)) for y in outputs]
 
-    def backward(arrays: Sequence[Any], cotangents: Sequence[Any]) -> tuple[list[Any]]:
-        count, rule = len(arrays), pull or by_autograd
+    def pull_back(arrays: Sequence[Array], cotangents: Sequence[Array]) -> tuple[list[Array]]:
+        count, rule = len(arrays), backward or by_autograd
         places = [*devices, *(devices[0] for _ in cotangents)]
         # The gradient is a PyTorch function too, so it has a derivative in turn.
         gradient = bridge(lambda both: rule(both[:count], both[count:]), places)
         results = gradient([*arrays, *map(_conjugate, cotangents)])
         return ([_conjugate(g).astype(x.dtype) for g, x in zip(results, arrays, strict=True)],)
 
-    bridged.defvjp(lambda arrays: (bridged(arrays), arrays), backward)
+    bridged.defvjp(lambda arrays: (bridged(arrays), arrays), pull_back)
     return bridged
 
 
-def _conjugate(array: Any) -> Any:
+def _conjugate(array: Array) -> Array:
     """PyTorch's complex gradients are the conjugates of JAX's."""
     return array.conj() if jnp.iscomplexobj(array) else array
 
 
 @contextlib.contextmanager
-def _same_random_numbers(torch: Any, devices: Sequence[Any]) -> Iterator[None]:
+def _same_random_numbers(devices: Collection[device]) -> Iterator[None]:
     """Dropout then draws one mask in every call, and the caller's stream is left where it was."""
+    torch = sys.modules["torch"]
     cards = {device.index for device in devices if device.type == "cuda"}
     with torch.random.fork_rng(devices=cards):
         torch.default_generator.manual_seed(0)
