@@ -28,7 +28,7 @@ PUBLIC = {
     if name != "Activation"  # a type, with no signature or docstring
 }
 LEVELS = [
-    *("_jax", "_problem", "_backends", "_core", "_ops", "_layers", "_calls _sites"),
+    *("_jax _user_code", "_problem", "_backends", "_core", "_ops", "_layers", "_calls _sites"),
     *("_rewrite _monitor", "_tools"),
     *("nnx linen", "optim interop verify", "studies"),
 ]
