@@ -1,17 +1,17 @@
 """`rewrite` and `find_norms`."""
 
-import collections
-import functools
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 
 from normjax._backends import registry
+from normjax._calls import models
+from normjax._calls.tracing import trace
 from normjax._jax import equations
 from normjax._ops import arguments
 from normjax._problem.problems import Implementation
-from normjax._rewrite import calls
 from normjax._rewrite.rebuild import DIFFERENTIATED, Rebuilder
 from normjax._rewrite.report import Report, report
 
@@ -47,27 +47,21 @@ def rewrite(fn: Callable[P, R], *, implementation: Implementation | None = None)
         arguments.warn(f"rewrite leaves the function as it is. {error}", RuntimeWarning)
         return fn
 
-    def compiled(function: Callable[..., Any]) -> Any:
-        def rewritten(static: calls.Static, *arrays: Any) -> Any:
-            rebuilder = Rebuilder(implementation)
-            results = _rebuild(rebuilder, function, static, *arrays)
-            _warn_of_no_effect(fn, rebuilder)
-            return results
+    return models.transformed(fn, _Rewrite(implementation))
 
-        return jax.jit(rewritten)
 
-    cached = None
+@dataclasses.dataclass(frozen=True)
+class _Rewrite:
+    """One call of a rewritten function. Pickles of rewritten models name this class."""
 
-    @functools.wraps(fn, updated=())
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        nonlocal cached
-        call = calls.Call(fn, args, kwargs)
-        cached = cached or compiled(call.function)
-        # What cannot be hashed may have changed since the last call.
-        run = cached if _is_hashable(call.static) else compiled(call.function).__wrapped__
-        return call.finish(*run(call.static, *call.arrays))
+    implementation: str | None
 
-    return wrapper
+    def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        traced = trace(fn, args, kwargs)
+        rebuilder = Rebuilder(self.implementation)
+        outputs = rebuilder.run(traced.program, traced.inputs, range(len(traced.inputs)))
+        _warn_of_no_effect(fn, rebuilder)
+        return traced.finish(outputs)
 
 
 def find_norms(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -89,26 +83,10 @@ def find_norms(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     _check_callable(fn)
     equations.require()
-    call, rebuilder = calls.Call(fn, args, kwargs), Rebuilder()
-    jax.eval_shape(functools.partial(_rebuild, rebuilder, call.function, call.static), *call.arrays)
-    paths = collections.defaultdict(list)
-    for path, leaf in jax.tree.leaves_with_path((args, kwargs)):
-        paths[id(leaf)].append(path[1:])
-    return report(rebuilder, [paths[id(each)] for each in call.arrays])
-
-
-def _rebuild(
-    rebuilder: Rebuilder, function: Callable[..., Any], static: calls.Static, *arrays: Any
-) -> tuple[calls.Static, list[Any]]:
-    outputs = []
-
-    def flat(*arrays: Any) -> list[Any]:
-        described, results = calls.run(function, static, *arrays)
-        outputs.append(described)
-        return results
-
-    program = jax.make_jaxpr(flat)(*arrays)
-    return outputs[0], rebuilder.run(program, arrays, range(len(arrays)))
+    traced, rebuilder = trace(fn, args, kwargs, only_looking=True), Rebuilder()
+    origins = range(len(traced.inputs))
+    jax.eval_shape(lambda *inputs: rebuilder.run(traced.program, inputs, origins), *traced.inputs)
+    return report(rebuilder, traced.paths)
 
 
 def _warn_of_no_effect(fn: Any, rebuilder: Rebuilder) -> None:
@@ -130,11 +108,3 @@ def _warn_of_no_effect(fn: Any, rebuilder: Rebuilder) -> None:
 def _check_callable(fn: Any) -> None:
     if not callable(fn):
         raise TypeError(f"fn must be a function or a model, got {type(fn).__name__}.")
-
-
-def _is_hashable(static: calls.Static) -> bool:
-    try:
-        hash(static)
-    except TypeError:
-        return False
-    return True

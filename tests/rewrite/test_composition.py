@@ -1,13 +1,12 @@
-"""Transformations inside and outside the rewritten function, and the ways of calling it."""
+"""Transformations inside and outside the rewritten function."""
 
-import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 from jax import lax
 from jax.sharding import AxisType
 
@@ -119,32 +118,6 @@ def test_the_implementation_is_passed_on():
         normjax.rewrite({})
 
 
-def test_static_arguments_and_one_trace_for_each_signature():
-    traces = []
-
-    @normjax.rewrite
-    def function(data, axis, *, mode="train", flag=True):
-        """Its own words."""
-        traces.append(type(flag))
-        return {"y": rms(data["x"], axis) if flag else None, "mode": mode}
-
-    for _ in range(2):
-        result = function({"x": X}, 1, mode="eval")
-    assert result["mode"] == "eval" and function.__doc__ == "Its own words."
-    assert_close(result["y"], jax.jit(rms, static_argnums=1)(X, 1), 1e-5)
-    for flag in (True, 1, 1):
-        jax.eval_shape(lambda x: function({"x": x}, 1, flag=flag)["y"], X)  # noqa: B023
-    assert traces == [bool, bool, int]
-
-
-def test_an_unhashable_argument_is_read_anew():
-    options = dataclasses.make_dataclass("Options", ["gain"])(1.0)
-    function = normjax.rewrite(lambda x, options: rms(x) * options.gain)
-    first = function(W, options)
-    options.gain = 2.0
-    assert_close(function(W, options), 2 * first, 1e-6)
-
-
 def test_effects_keep_their_order():
     seen = []
 
@@ -165,52 +138,6 @@ def test_effects_keep_their_order():
         results.append((y, store[...], seen.copy()))
         seen.clear()
     assert_close(*results, 1e-5)
-
-
-class Model(nnx.Module):
-    def __init__(self):
-        rngs = nnx.Rngs(jax.random.key(0, impl="unsafe_rbg"))  # quick to compile
-        self.norm, self.dropout = nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
-
-    def __call__(self, x):
-        y = self.norm(x)
-        self.seen = nnx.Intermediate(y)
-        return self.dropout(y)
-
-
-def test_nnx_models_are_updated():
-    reference = Model()
-    step = nnx.jit(Model.__call__)
-    expected = [step(reference, X) for _ in range(2)]
-    for prepare in (
-        normjax.rewrite,
-        lambda model: normjax.rewrite(model.__call__),
-        lambda model: lambda x: nnx.jit(normjax.rewrite(lambda a, b: b(x)))(model, model),
-    ):
-        model = Model()
-        assert len(normjax.find_norms(model, X).found) == 1
-        function = prepare(model)
-        assert_close([function(X), function(X)], expected, 1e-5)
-        kept = nnx.Any(nnx.BatchStat, nnx.RngCount, nnx.Intermediate)
-        assert_close(nnx.state(model, kept), nnx.state(reference, kept), 1e-5)
-
-
-def test_a_model_that_does_not_change_may_be_closed_over():
-    model = nnx.LayerNorm(8, rngs=nnx.Rngs(jax.random.key(0, impl="unsafe_rbg")))
-    rewritten = normjax.rewrite(model)
-    rewritten(X)
-    model.scale[...] = jnp.asarray(W)
-    assert_close(jax.jit(rewritten)(X), jax.jit(lambda x: model(x))(X), 1e-5)
-
-
-def test_inside_nnx_grad():
-    def loss(model):
-        return (model(X) * W).sum()
-
-    ours, theirs = Model(), Model()
-    pairs = ((normjax.rewrite(loss), ours), (loss, theirs))
-    assert_close(*(nnx.jit(nnx.grad(function))(model) for function, model in pairs), 1e-5)
-    assert_close(ours.norm.mean[...], theirs.norm.mean[...], 1e-6)
 
 
 @pytest.mark.parametrize("norm", [rms, normjax.rms_norm])
