@@ -16,17 +16,18 @@ _plain = jax.make_user_context(_SETTING == "1")
 
 
 def plain() -> AbstractContextManager[None]:
-    """Within this context, norms trace to JAX's own primitives only, as accurately as ever.
+    """Returns a context in which norms trace to JAX's own primitives only, as accurately as ever.
 
     Use it around any tool that reads JAX programs and does not know normjax, such as an exporter.
     `NORMJAX_PLAIN=1` in the environment does the same for the whole process. No kernel runs, and
     the backward pass keeps what autodiff keeps.
 
-    >>> import jax, normjax
-    >>> with normjax.plain():
-    ...     program = jax.make_jaxpr(normjax.rms_norm)(jax.numpy.ones(3))
-    >>> "normjax_forward" in str(program)
-    False
+    Example:
+        >>> import jax, normjax
+        >>> with normjax.plain():
+        ...     program = jax.make_jaxpr(normjax.rms_norm)(jax.numpy.ones(3))
+        >>> "normjax_forward" in str(program)
+        False
     """
     return _plain(True)
 

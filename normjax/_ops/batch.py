@@ -45,7 +45,7 @@ def batch_norm(
     dtype: DType | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, MovingStats]:
-    """Normalizes each channel over all other axes.
+    """Normalizes each channel by its mean and variance over the whole batch.
 
     `y = (x - mean) / sqrt(var + epsilon) * scale + bias`. Training uses the batch's mean and biased
     variance, and returns `momentum * moving + (1 - momentum) * batch`. A channel whose batch
@@ -54,23 +54,25 @@ def batch_norm(
 
     Args:
         x: An array of any rank.
-        scale, bias: x's shape along `channel_axis`, or of x's rank, or None to leave one out.
-        moving: x's shape along `channel_axis`. In training, None starts from 0 and 1.
+        scale, bias: One value for each channel, or arrays of x's rank, or None to leave one out.
+        moving: The `MovingStats` so far. In training, None starts from mean 0 and variance 1.
         training: Whether to use and record the batch's statistics. Static under `jax.jit`.
         channel_axis: The axis, or axes, that keep statistics of their own.
         momentum: The weight of the old statistics, as in Flax. PyTorch's 0.1 is 0.9 here.
         unbiased_moving_var: Record the batch's variance times N / (N - 1), as PyTorch does.
-        epsilon, mask, axis_name, axis_index_groups, modulation, shortcut, gate, gate_first,
-        round_before_scale, activation, dtype, implementation:
-            As in `layer_norm`.
+        epsilon, mask, dtype, implementation: As in `layer_norm`.
+        axis_name, axis_index_groups: Pool the statistics across devices, as in `layer_norm`.
+        modulation, shortcut, activation, gate, gate_first, round_before_scale: Operations around
+            the norm that are fused with it, as in `layer_norm`.
 
     Returns:
         y, with x's shape, and the moving statistics.
 
-    >>> import normjax
-    >>> y, moving = normjax.batch_norm([[1.0], [3.0]], training=True, momentum=0.5, epsilon=0)
-    >>> print(y.ravel(), moving.mean, moving.var)
-    [-1.  1.] [1.] [1.]
+    Example:
+        >>> import normjax
+        >>> y, moving = normjax.batch_norm([[1.0], [3.0]], training=True, momentum=0.5, epsilon=0)
+        >>> print(y.ravel(), moving.mean, moving.var)
+        [-1.  1.] [1.] [1.]
     """
     training = arguments.flag("training", training)
     unbiased = arguments.flag("unbiased_moving_var", unbiased_moving_var)

@@ -43,17 +43,19 @@ def group_norm(
         strided: Put channel c in group `c % num_groups`, not in `c // (C / num_groups)`.
         channel_axis: Any axis after the samples'.
         batch_axes: How many leading axes hold samples. 0 serves one image, as under `vmap`.
-        epsilon, mask, axis_name, axis_index_groups, modulation, shortcut, gate, gate_first,
-        round_before_scale, activation, dtype, implementation:
-            As in `layer_norm`.
+        epsilon, mask, dtype, implementation: As in `layer_norm`.
+        axis_name, axis_index_groups: Pool the statistics across devices, as in `layer_norm`.
+        modulation, shortcut, activation, gate, gate_first, round_before_scale: Operations around
+            the norm that are fused with it, as in `layer_norm`.
 
     Returns:
         y, with x's shape.
 
-    >>> import numpy as np, normjax
-    >>> y = normjax.group_norm([[1.0, 3.0, 10.0, 30.0]], num_groups=2)
-    >>> print(np.array(y).round(2))
-    [[-1.  1. -1.  1.]]
+    Example:
+        >>> import numpy as np, normjax
+        >>> y = normjax.group_norm([[1.0, 3.0, 10.0, 30.0]], num_groups=2)
+        >>> print(np.array(y).round(2))
+        [[-1.  1. -1.  1.]]
     """
     data = arguments.required("x", x)
     channel, fields = sample_axes(data.shape, channel_axis, batch_axes)
@@ -98,15 +100,29 @@ def instance_norm(
     dtype: DType | None = None,
     implementation: Implementation | None = None,
 ) -> jax.Array:
-    """Normalizes each channel of each sample: `group_norm` with one channel in each group.
+    """Normalizes each channel of each sample by its own mean and variance.
 
     `y = (x - mean) / sqrt(var + epsilon) * scale + bias`, with statistics over all axes but the
-    samples' and `channel_axis`. Arguments and shapes are as in `group_norm`.
+    samples' and `channel_axis`. This is `group_norm` with one channel in each group.
 
-    >>> import numpy as np, normjax
-    >>> y = normjax.instance_norm([[[1.0, 3.0], [10.0, 30.0]]], channel_axis=1)
-    >>> print(np.array(y[0, 1]).round(2))
-    [-1.  1.]
+    Args:
+        x: An array with the samples first, C channels, and any number of other axes.
+        scale, bias: Shape `(C,)`, or of x's rank, or None to leave one out.
+        channel_axis: Any axis after the samples'.
+        batch_axes: How many leading axes hold samples. 0 serves one image, as under `vmap`.
+        epsilon, mask, dtype, implementation: As in `layer_norm`.
+        axis_name, axis_index_groups: Pool the statistics across devices, as in `layer_norm`.
+        modulation, shortcut, activation, gate, gate_first, round_before_scale: Operations around
+            the norm that are fused with it, as in `layer_norm`.
+
+    Returns:
+        y, with x's shape.
+
+    Example:
+        >>> import numpy as np, normjax
+        >>> y = normjax.instance_norm([[[1.0, 3.0], [10.0, 30.0]]], channel_axis=1)
+        >>> print(np.array(y[0, 1]).round(2))
+        [-1.  1.]
     """
     data = arguments.required("x", x)
     channel, fields = sample_axes(data.shape, channel_axis, batch_axes)

@@ -37,34 +37,37 @@ def layer_norm(
 
     Args:
         x: An array of any rank.
-        scale, bias: x's shape along `axis`, in x's order of axes, or None to leave one out.
-            Or of x's rank, with size 1 or x's along each axis: per sample, or per head.
+        scale, bias: One value for each position along `axis`, or None to leave one out. For values
+            that vary by sample or by head, give them x's rank, with size 1 where they do not vary.
         axis: The axis, or axes, to normalize along.
-        zero_centered: Multiply by `1 + scale`.
+        zero_centered: Multiply by `1 + scale`, as Gemma does.
         epsilon: Added to the variance. It may be traced.
         mask: Booleans, or 0 and 1, that broadcast to x: which elements count toward the statistics.
-            The others are still normalized, and read as 0 if they are not finite. A set with no
-            valid element uses mean 0 and variance 1.
-        axis_name: Named axes to pool statistics over, weighted by each device's valid elements.
+            The others are still normalized, and read as 0 if they are not finite. Where no
+            element counts, the mean is 0 and the variance 1.
+        axis_name: Named axes, as of `shard_map` or `vmap`, to pool the statistics over. Each
+            device counts by its number of valid elements.
         axis_index_groups: Pool only within these groups of indices along `axis_name`.
         modulation: `(scale, shift)`, for `y * (1 + scale) + shift`. Each is None or of x's rank.
-        shortcut: Of x's rank, and added before the activation.
-        gate: Of x's rank. The result is multiplied by `silu(gate)`.
+        shortcut: An array of x's rank, to add before the activation.
+        gate: An array of x's rank. The result is multiplied by `silu(gate)`.
         gate_first: Normalize `x * silu(gate)` instead, as Mamba-2 does.
-        round_before_scale: Round the whitened value to x's dtype first, as Llama and T5 do.
+        round_before_scale: Round the normalized value to x's dtype before it is scaled, as Llama
+            and T5 do.
         activation: "relu", "silu" or "gelu", as `jax.nn` computes them, or any elementwise
             function, which runs as ordinary JAX.
-        dtype: The result's. By default x's, or float32 for integers.
-        implementation: "xla", "cpu" or "gpu", which raises if it cannot serve, or None for the
-            fastest that is known to be right.
+        dtype: The result's dtype. By default x's, or float32 for integers.
+        implementation: "xla", "cpu" or "gpu", or None for the fastest that is known to be right.
+            One that is named never falls back: it raises if it cannot take the call.
 
     Returns:
         y, with x's shape.
 
-    >>> import numpy as np, normjax
-    >>> y = normjax.layer_norm([10000.0, 10001.0, 10002.0])
-    >>> print(np.array(y).round(2))
-    [-1.22  0.    1.22]
+    Example:
+        >>> import numpy as np, normjax
+        >>> y = normjax.layer_norm([10000.0, 10001.0, 10002.0])
+        >>> print(np.array(y).round(2))
+        [-1.22  0.    1.22]
     """
     return _along(
         Form("layer_norm", (), (), zero_centered=zero_centered),
@@ -108,12 +111,26 @@ def rms_norm(
 ) -> jax.Array:
     """Normalizes to a mean square of 1 along `axis`.
 
-    `y = x / sqrt(mean(x²) + epsilon) * scale`. Arguments and shapes are as in `layer_norm`.
+    `y = x / sqrt(mean(x²) + epsilon) * scale`, with statistics in float32 or wider.
 
-    >>> import numpy as np, normjax
-    >>> y = normjax.rms_norm([1.0, 7.0])
-    >>> print(np.array(y).round(2))
-    [0.2 1.4]
+    Args:
+        x: An array of any rank.
+        scale: As in `layer_norm`.
+        axis: The axis, or axes, to normalize along.
+        zero_centered: Multiply by `1 + scale`, as Gemma does.
+        epsilon, mask, dtype, implementation: As in `layer_norm`.
+        axis_name, axis_index_groups: Pool the statistics across devices, as in `layer_norm`.
+        modulation, shortcut, activation, gate, gate_first, round_before_scale: Operations around
+            the norm that are fused with it, as in `layer_norm`.
+
+    Returns:
+        y, with x's shape.
+
+    Example:
+        >>> import numpy as np, normjax
+        >>> y = normjax.rms_norm([1.0, 7.0])
+        >>> print(np.array(y).round(2))
+        [0.2 1.4]
     """
     return _along(
         Form("rms_norm", (), (), center=False, zero_centered=zero_centered),
@@ -157,15 +174,27 @@ def add_layer_norm(
     dtype: DType | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns `(layer_norm(x + residual), x + residual)`, in one pass over memory.
+    """Adds a residual to x and applies layer norm to the sum, in one pass over memory.
 
-    `residual` has x's shape, and `dtype` applies to the first result only. The other arguments
-    are as in `layer_norm`.
+    Args:
+        x: An array of any rank, such as the output of a transformer's block.
+        residual: An array of x's shape, such as the residual stream.
+        scale, bias: As in `layer_norm`.
+        axis: The axis, or axes, to normalize along.
+        zero_centered: Multiply by `1 + scale`, as Gemma does.
+        epsilon, mask, dtype, implementation: As in `layer_norm`.
+        axis_name, axis_index_groups: Pool the statistics across devices, as in `layer_norm`.
+        modulation, shortcut, activation, gate, gate_first, round_before_scale: Operations around
+            the norm that are fused with it, as in `layer_norm`.
 
-    >>> import numpy as np, normjax
-    >>> y, total = normjax.add_layer_norm([1.0, 2.0], [0.0, 3.0])
-    >>> print(np.array(y).round(2), total)
-    [-1.  1.] [1. 5.]
+    Returns:
+        `(layer_norm(x + residual), x + residual)`. `dtype` applies to the first only.
+
+    Example:
+        >>> import numpy as np, normjax
+        >>> y, total = normjax.add_layer_norm([1.0, 2.0], [0.0, 3.0])
+        >>> print(np.array(y).round(2), total)
+        [-1.  1.] [1. 5.]
     """
     return _along(
         Form("add_layer_norm", (), (), zero_centered=zero_centered),
@@ -209,14 +238,27 @@ def add_rms_norm(
     dtype: DType | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns `(rms_norm(x + residual), x + residual)`, in one pass over memory.
+    """Adds a residual to x and applies RMS norm to the sum, in one pass over memory.
 
-    Arguments and shapes are as in `add_layer_norm`.
+    Args:
+        x: An array of any rank, such as the output of a transformer's block.
+        residual: An array of x's shape, such as the residual stream.
+        scale: As in `layer_norm`.
+        axis: The axis, or axes, to normalize along.
+        zero_centered: Multiply by `1 + scale`, as Gemma does.
+        epsilon, mask, dtype, implementation: As in `layer_norm`.
+        axis_name, axis_index_groups: Pool the statistics across devices, as in `layer_norm`.
+        modulation, shortcut, activation, gate, gate_first, round_before_scale: Operations around
+            the norm that are fused with it, as in `layer_norm`.
 
-    >>> import numpy as np, normjax
-    >>> y, total = normjax.add_rms_norm([1.0, 2.0], [0.0, 5.0])
-    >>> print(np.array(y).round(2), total)
-    [0.2 1.4] [1. 7.]
+    Returns:
+        `(rms_norm(x + residual), x + residual)`. `dtype` applies to the first only.
+
+    Example:
+        >>> import numpy as np, normjax
+        >>> y, total = normjax.add_rms_norm([1.0, 2.0], [0.0, 5.0])
+        >>> print(np.array(y).round(2), total)
+        [0.2 1.4] [1. 7.]
     """
     return _along(
         Form("add_rms_norm", (), (), center=False, zero_centered=zero_centered),
@@ -247,13 +289,23 @@ def mean_std_norm(
     epsilon: float | jax.Array = 1e-8,
     implementation: Implementation | None = None,
 ) -> jax.Array:
-    """`(x - mean) / sqrt(var + epsilon)` along `axis`: layer norm without parameters.
+    """Normalizes to mean 0 and variance 1 along `axis`, with no parameters.
 
-    The result has x's shape and dtype.
+    `y = (x - mean) / sqrt(var + epsilon)`.
 
-    >>> import numpy as np, normjax
-    >>> print(normjax.mean_std_norm(np.float16([-300, 0, 300])))
-    [-1.225  0.     1.225]
+    Args:
+        x: An array of any rank.
+        axis: The axis, or axes, to normalize along.
+        epsilon: Added to the variance. It may be traced.
+        implementation: As in `layer_norm`.
+
+    Returns:
+        y, with x's shape and dtype.
+
+    Example:
+        >>> import numpy as np, normjax
+        >>> print(normjax.mean_std_norm(np.float16([-300, 0, 300])))
+        [-1.225  0.     1.225]
     """
     form = Form("mean_std_norm", (), ())
     return _along(form, x, None, None, axis, epsilon=epsilon, implementation=implementation)
@@ -266,14 +318,24 @@ def l2_norm(
     epsilon: float | jax.Array = 1e-12,
     implementation: Implementation | None = None,
 ) -> jax.Array:
-    """Scales to unit length along `axis`: `x / sqrt(max(sum(x²), epsilon))`.
+    """Scales vectors to unit length.
 
-    The result has x's shape and dtype.
+    `y = x / sqrt(max(sum(x²), epsilon))`.
 
-    >>> import numpy as np, normjax
-    >>> y = normjax.l2_norm([3.0, 4.0])
-    >>> print(np.array(y).round(2))
-    [0.6 0.8]
+    Args:
+        x: An array of any rank.
+        axis: The axis, or axes, that each vector lies along.
+        epsilon: The least squared length to divide by, so that a vector of zeros stays zero.
+        implementation: As in `layer_norm`.
+
+    Returns:
+        y, with x's shape and dtype.
+
+    Example:
+        >>> import numpy as np, normjax
+        >>> y = normjax.l2_norm([3.0, 4.0])
+        >>> print(np.array(y).round(2))
+        [0.6 0.8]
     """
     form = Form("l2_norm", (), (), center=False, unit_length=True)
     return _along(form, x, None, None, axis, epsilon=epsilon, implementation=implementation)

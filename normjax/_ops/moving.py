@@ -16,13 +16,18 @@ _TOLERATED_SHORTFALL = 0.01
 
 
 class MovingStats(NamedTuple):
-    """Batch norm's moving mean and variance, each with one value per channel.
+    """Batch norm's moving mean and variance, which training updates and inference uses.
 
-    >>> import jax.numpy as jnp, normjax
-    >>> moving = normjax.MovingStats(mean=jnp.array([1.0]), var=jnp.array([4.0]))
-    >>> y, _ = normjax.batch_norm([[5.0]], moving=moving, training=False, epsilon=0)
-    >>> print(y)
-    [[2.]]
+    Attributes:
+        mean: One value for each channel.
+        var: The same. Keep both in float32, where a small update is not lost to rounding.
+
+    Example:
+        >>> import jax.numpy as jnp, normjax
+        >>> moving = normjax.MovingStats(mean=jnp.array([1.0]), var=jnp.array([4.0]))
+        >>> y, _ = normjax.batch_norm([[5.0]], moving=moving, training=False, epsilon=0)
+        >>> print(y)
+        [[2.]]
     """
 
     mean: jax.Array

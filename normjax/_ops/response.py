@@ -33,8 +33,8 @@ def local_response_norm(
     Args:
         x: An array of any rank.
         size: The window's length.
-        axis: The channel axis gives the cross-map form, the width the in-map 1-D form, and
-            (height, width) the in-map 2-D form.
+        axis: Where the window lies. The channel axis normalizes across channels, as AlexNet does,
+            and (height, width) within each channel.
         alpha, beta, kappa: Numbers of at least 0. Static under `jax.jit`.
         scaled: Whether `c = alpha / size ** len(axis)`; otherwise `c = alpha`.
         even: For an even size, the side of the window that has the extra element: "after" as in
@@ -44,10 +44,12 @@ def local_response_norm(
     Returns:
         y, with x's shape and dtype.
 
-    >>> import numpy as np, normjax
-    >>> y = normjax.local_response_norm([1.0, 2.0, 3.0], size=2, alpha=1, beta=1, even="before")
-    >>> print(np.array(y).round(2))
-    [0.67 0.57 0.4 ]
+    Example:
+        >>> import numpy as np, normjax
+        >>> x = [1.0, 2.0, 3.0]
+        >>> y = normjax.local_response_norm(x, size=2, alpha=1, beta=1, even="before")
+        >>> print(np.array(y).round(2))
+        [0.67 0.57 0.4 ]
     """
     data = arguments.required("x", x)
     axes = arguments.some_axes("axis", axis, data.shape)

@@ -13,14 +13,20 @@ from normjax._problem.operands import set_shape
 
 
 class NormType(enum.Enum):
-    """Which elements share statistics, in an array of B samples, C channels and any field axes.
+    """Which elements share one mean and variance, in the stages of a norm.
 
-    BATCH pools a channel over samples and field. The others pool, within one sample, the field and
-    a group of channels: `num_groups` groups for GROUP, C for INSTANCE, and one for LAYER.
+    An array has B samples, C channels, and any number of spatial axes, which are always pooled.
 
-    >>> import normjax
-    >>> normjax.NormType("group")
-    <NormType.GROUP: 'group'>
+    Attributes:
+        BATCH: Each channel, over all samples.
+        GROUP: Each of `num_groups` groups of channels, in each sample.
+        INSTANCE: Each channel, in each sample.
+        LAYER: All channels, in each sample.
+
+    Example:
+        >>> import normjax
+        >>> normjax.NormType("group")
+        <NormType.GROUP: 'group'>
     """
 
     BATCH = "batch"
@@ -32,7 +38,9 @@ class NormType(enum.Enum):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class NormSpec:
-    """The norm that the stages compute. It passes through `jax.jit` as a static value.
+    """Describes the norm that `norm_statistics`, `normalize` and the other stages compute.
+
+    It passes through `jax.jit` as a static value.
 
     Args:
         norm_type: Which elements share statistics.
@@ -44,9 +52,10 @@ class NormSpec:
         stable: False computes the variance in one pass, as `max(E[x²] - mean², 0)`, which loses
             its digits when the mean is far from 0.
 
-    >>> import normjax
-    >>> normjax.NormSpec(normjax.NormType.GROUP, num_groups=8, strided=True).epsilon
-    1e-05
+    Example:
+        >>> import normjax
+        >>> normjax.NormSpec(normjax.NormType.GROUP, num_groups=8, strided=True).epsilon
+        1e-05
     """
 
     norm_type: NormType

@@ -17,13 +17,18 @@ from normjax._problem.operands import statistics_dtype
 
 
 class Statistics(NamedTuple):
-    """The mean and `1 / sqrt(var + epsilon)`: shape `[C]` for BATCH, else `[B, G]`.
+    """What `norm_statistics` measures, and `normalize` applies.
 
-    >>> import jax.numpy as jnp, normjax
-    >>> statistics = normjax.Statistics(mean=jnp.array([1.0]), inv_std=jnp.array([0.5]))
-    >>> spec = normjax.NormSpec(normjax.NormType.BATCH)
-    >>> print(normjax.normalize([[5.0]], statistics, None, None, spec)[0])
-    [[2.]]
+    Attributes:
+        mean: Shape `[C]` for batch norm, else `[B, G]`: B samples, and G groups of channels.
+        inv_std: `1 / sqrt(var + epsilon)`, in the same shape.
+
+    Example:
+        >>> import jax.numpy as jnp, normjax
+        >>> statistics = normjax.Statistics(mean=jnp.array([1.0]), inv_std=jnp.array([0.5]))
+        >>> spec = normjax.NormSpec(normjax.NormType.BATCH)
+        >>> print(normjax.normalize([[5.0]], statistics, None, None, spec)[0])
+        [[2.]]
     """
 
     mean: jax.Array
@@ -31,15 +36,22 @@ class Statistics(NamedTuple):
 
 
 def norm_statistics(x: Values, spec: NormSpec) -> Statistics:
-    """Each set's mean and `inv_std = 1 / sqrt(var + epsilon)`, in float32 or wider.
+    """Measures the means and inverse standard deviations: the first stage of a norm.
 
-    Their shape is `[C]` for BATCH, else `[B, G]`, where G is 1 for LAYER and C for INSTANCE.
+    Args:
+        x: An array of B samples and C channels, with any number of spatial axes.
+        spec: The `NormSpec` that describes the norm.
 
-    >>> import normjax
-    >>> spec = normjax.NormSpec(normjax.NormType.BATCH, epsilon=0)
-    >>> mean, inv_std = normjax.norm_statistics([[1.0], [5.0]], spec)
-    >>> print(mean, inv_std)
-    [3.] [0.5]
+    Returns:
+        `Statistics` in float32 or wider. Their shape is `[C]` for BATCH, else `[B, G]`, where G is
+        the number of groups, 1 for LAYER, and C for INSTANCE.
+
+    Example:
+        >>> import normjax
+        >>> spec = normjax.NormSpec(normjax.NormType.BATCH, epsilon=0)
+        >>> mean, inv_std = normjax.norm_statistics([[1.0], [5.0]], spec)
+        >>> print(mean, inv_std)
+        [3.] [0.5]
     """
     return _statistics(arguments.required("x", x), _checked(spec))
 
@@ -47,19 +59,29 @@ def norm_statistics(x: Values, spec: NormSpec) -> Statistics:
 def normalize(
     x: Values, statistics: Statistics, scale: Values | None, bias: Values | None, spec: NormSpec
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns `y = whitened * scale + bias` and `whitened = (x - mean) * inv_std`.
-
-    `scale` and `bias` have shape `[C]`, or are None. y has x's dtype. `whitened` is float32 or
-    wider, so that gradients computed from it are rounded only once.
+    """Normalizes x by statistics that were measured before, then scales and shifts it.
 
     The mean is one float, and its rounding shifts `whitened` by up to `6e-8 * abs(mean) * inv_std`
     in float32. The whole norms, such as `layer_norm`, keep a second part and have no such error.
 
-    >>> import normjax
-    >>> x, spec = [[1.0], [5.0]], normjax.NormSpec(normjax.NormType.BATCH, epsilon=0)
-    >>> y, whitened = normjax.normalize(x, normjax.norm_statistics(x, spec), [2.0], [10.0], spec)
-    >>> print(y.ravel(), whitened.ravel())
-    [ 8. 12.] [-1.  1.]
+    Args:
+        x: An array of B samples and C channels, with any number of spatial axes.
+        statistics: As `norm_statistics` returns them.
+        scale, bias: Shape `[C]`, or None to leave one out.
+        spec: The `NormSpec` that describes the norm.
+
+    Returns:
+        `(y, whitened)`, where `whitened = (x - mean) * inv_std` and `y = whitened * scale + bias`.
+        y has x's dtype. `whitened` is float32 or wider, so that gradients computed from it are
+        rounded only once.
+
+    Example:
+        >>> import normjax
+        >>> x, spec = [[1.0], [5.0]], normjax.NormSpec(normjax.NormType.BATCH, epsilon=0)
+        >>> statistics = normjax.norm_statistics(x, spec)
+        >>> y, whitened = normjax.normalize(x, statistics, [2.0], [10.0], spec)
+        >>> print(y.ravel(), whitened.ravel())
+        [ 8. 12.] [-1.  1.]
     """
     mean, inv_std = arguments.pair("statistics", statistics, "Statistics(mean, inv_std)")
     parameters = map(arguments.array, (scale, bias))
@@ -69,18 +91,30 @@ def normalize(
 def norm_gradients(
     whitened: Values, dy: Values, inv_std: Values, scale: Values | None, spec: NormSpec
 ) -> jax.Array:
-    """x's gradient through both the statistics and `normalize`, in dy's shape and dtype.
+    """Computes the gradient of a norm's input in closed form, through its statistics too.
 
     `dx = inv_std * (g - sum(g) / N - whitened * sum(g * whitened) / D)`, where `g = scale * dy`,
-    the sums run over a set of N elements, and D is N, or N - 1 when `spec.unbiased`.
+    each sum runs over the N elements that share a mean, and D is N, or N - 1 if `spec.unbiased`.
 
-    >>> import numpy as np, normjax
-    >>> x, spec = [[1.0, 2.0, 4.0]], normjax.NormSpec(normjax.NormType.LAYER)
-    >>> statistics = normjax.norm_statistics(x, spec)
-    >>> _, whitened = normjax.normalize(x, statistics, None, None, spec)
-    >>> dx = normjax.norm_gradients(whitened, [[1.0, 0.0, 0.0]], statistics.inv_std, None, spec)
-    >>> print(np.array(dx).round(2))
-    [[ 0.23 -0.34  0.11]]
+    Args:
+        whitened: The second result of `normalize`.
+        dy: The loss's gradient with respect to y, in the same shape.
+        inv_std: From `norm_statistics`.
+        scale: Shape `[C]`, or None.
+        spec: The `NormSpec` that describes the norm.
+
+    Returns:
+        dx, in dy's shape and dtype.
+
+    Example:
+        >>> import numpy as np, normjax
+        >>> x, spec = [[1.0, 2.0, 4.0]], normjax.NormSpec(normjax.NormType.LAYER)
+        >>> statistics = normjax.norm_statistics(x, spec)
+        >>> _, whitened = normjax.normalize(x, statistics, None, None, spec)
+        >>> dy = [[1.0, 0.0, 0.0]]
+        >>> dx = normjax.norm_gradients(whitened, dy, statistics.inv_std, None, spec)
+        >>> print(np.array(dx).round(2))
+        [[ 0.23 -0.34  0.11]]
     """
     inverse = arguments.required("inv_std", inv_std)
     return _gradients(*_matched(whitened, dy), inverse, arguments.array(scale), _checked(spec))
@@ -89,14 +123,22 @@ def norm_gradients(
 def norm_param_gradients(
     whitened: Values, dy: Values, spec: NormSpec
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns `dscale = sum(dy * whitened)` and `dbias = sum(dy)`, over batch and field.
+    """Computes the gradients of a norm's scale and bias.
 
-    Both have shape `[C]`, and are float32 or wider.
+    Args:
+        whitened: The second result of `normalize`.
+        dy: The loss's gradient with respect to y, in the same shape.
+        spec: The `NormSpec` that describes the norm.
 
-    >>> import normjax
-    >>> spec = normjax.NormSpec(normjax.NormType.BATCH)
-    >>> print(*normjax.norm_param_gradients([[-1.0], [1.0]], [[1.0], [3.0]], spec))
-    [2.] [4.]
+    Returns:
+        `dscale = sum(dy * whitened)` and `dbias = sum(dy)`, summed over all axes but the channels'.
+        Both have shape `[C]`, and are float32 or wider.
+
+    Example:
+        >>> import normjax
+        >>> spec = normjax.NormSpec(normjax.NormType.BATCH)
+        >>> print(*normjax.norm_param_gradients([[-1.0], [1.0]], [[1.0], [3.0]], spec))
+        [2.] [4.]
     """
     return _parameter_gradients(*_matched(whitened, dy), _checked(spec))
 
@@ -109,15 +151,25 @@ def norm_param_update(
     bias: Values | None,
     spec: NormSpec,
 ) -> tuple[Any, Any]:
-    """Returns `scale - learning_rate * dscale` and `bias - learning_rate * dbias`: a step of SGD.
+    """Takes one step of gradient descent on a norm's scale and bias.
 
-    The gradients are those of `norm_param_gradients`. Each parameter keeps its shape, `[C]`, and
-    its dtype, and None stays None. The learning rate may be traced.
+    Args:
+        whitened: The second result of `normalize`.
+        dy: The loss's gradient with respect to y, in the same shape.
+        learning_rate: The step's size, at least 0. It may be traced.
+        scale, bias: Shape `[C]`, or None.
+        spec: The `NormSpec` that describes the norm.
 
-    >>> import normjax
-    >>> spec = normjax.NormSpec(normjax.NormType.BATCH)
-    >>> print(*normjax.norm_param_update([[-1.0], [1.0]], [[1.0], [3.0]], 0.25, [1.0], [0.0], spec))
-    [0.5] [-1.]
+    Returns:
+        `scale - learning_rate * dscale` and `bias - learning_rate * dbias`, with the gradients of
+        `norm_param_gradients`. Each keeps its shape and dtype, and None stays None.
+
+    Example:
+        >>> import normjax
+        >>> spec = normjax.NormSpec(normjax.NormType.BATCH)
+        >>> whitened, dy = [[-1.0], [1.0]], [[1.0], [3.0]]
+        >>> print(*normjax.norm_param_update(whitened, dy, 0.25, [1.0], [0.0], spec))
+        [0.5] [-1.]
     """
     rate = arguments.number("learning_rate", learning_rate, hint="The step subtracts it already.")
     parameters = map(arguments.array, (scale, bias))

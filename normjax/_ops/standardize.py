@@ -25,12 +25,15 @@ _CONVERTED = ("float32", "bfloat16", "float16")
 
 
 class SingleValueWarning(UserWarning):
-    """Each set holds one value, so the output says next to nothing about x.
+    """Warns that each mean is taken over a single value, so the output says next to nothing.
 
-    >>> import warnings, normjax
-    >>> with warnings.catch_warnings(action="ignore", category=normjax.SingleValueWarning):
-    ...     print(normjax.layer_norm([5.0]))
-    [0.]
+    The usual causes are a batch of one in batch norm, and a wrong axis.
+
+    Example:
+        >>> import warnings, normjax
+        >>> with warnings.catch_warnings(action="ignore", category=normjax.SingleValueWarning):
+        ...     print(normjax.layer_norm([5.0]))
+        [0.]
     """
 
 
