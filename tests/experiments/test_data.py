@@ -322,6 +322,24 @@ def test_images_of_any_size_and_mode_stay_with_their_class(tmp_path):
         load_images(tmp_path, {})
 
 
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+@pytest.mark.parametrize(
+    ("suffix", "options"), [("png", {}), ("tif", {}), ("tif", {"compression": "tiff_lzw"})]
+)
+def test_an_image_is_turned_upright_once(tmp_path, mode, suffix, options):
+    upright = np.arange(24, dtype=np.uint8).reshape(4, 6)
+    stored = [upright, upright[:, ::-1], upright[::-1, ::-1], upright[::-1]]
+    stored += [upright.T, np.rot90(upright), upright[::-1, ::-1].T, np.rot90(upright, -1)]
+    for orientation, pixels in enumerate(stored, 1):
+        exif, folder = Image.Exif(), tmp_path / str(orientation % 2)
+        exif[0x0112] = orientation
+        folder.mkdir(exist_ok=True)
+        image = Image.fromarray(pixels).convert(mode)
+        image.save(folder / f"{orientation}.{suffix}", exif=exif, **options)
+    for inputs, _ in load_images(tmp_path, {})[:3]:
+        assert (np.round(255 * inputs[..., 0]) == upright).all()
+
+
 def test_folders_named_train_and_test_are_splits_and_not_classes(tmp_path):
     names = ["train/a/1", "train/a/2", "train/b/1", "train/b/2", "test/b/1"]
     data = load_images(tmp_path, {f"{name}.png": Image.new("L", (3, 2)) for name in names})

@@ -17,6 +17,7 @@ from normjax.studies._limits import brief
 
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+_SIDEWAYS = (5, 6, 7, 8)  # values of the orientation tag
 _LARGEST_KEPT, _DEFAULT_SIZE = 128, 64
 
 
@@ -31,8 +32,7 @@ def read_images(folder: Path, size: int | None) -> Source:
         digest.update(f"{len(files)} {size}".encode())
         for path, label in files.items():
             with _opened(path) as image:
-                sideways = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
-                sizes.add(image.size[::-1] if sideways else image.size)
+                sizes.add(_upright_size(image))
                 grey &= image.mode != "P" and Image.getmodebase(image.mode) == "L"
             # Of the files: another version of Pillow may decode or resize to other pixels.
             digest.update(label.encode(errors="replace") + path.read_bytes())
@@ -97,10 +97,20 @@ def _list_files(root: Path, notices: list[str]) -> dict[Path, str]:
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        # Given a path, Pillow maps a plain TIFF into memory, and scrambles a sideways one.
+        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
             yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise StudyError(f"Cannot read the image {path}: {error}. Mend or remove it.") from None
+
+
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    if image.format == "TIFF":
+        image.load()  # Pillow turns a TIFF upright as it loads it, and removes the tag.
+    width, height = image.size
+    if image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS:
+        return height, width
+    return width, height
 
 
 def _pixels(path: Path, shape: tuple[int, int, int]) -> np.ndarray:
