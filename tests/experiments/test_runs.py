@@ -21,6 +21,7 @@ from normjax.studies._checkpoints import Checkpoints
 from normjax.studies._data import load_data
 from normjax.studies._errors import StudyError
 from normjax.studies._record import Record
+from normjax.studies._report.tensorboard import logging_to
 from normjax.studies._run_folder import RunFolder
 from normjax.studies._study import load_model
 
@@ -278,17 +279,30 @@ def test_a_change_that_would_make_results_untrue_is_refused(unbroken, capsys, se
     assert contents(unbroken) == before
 
 
-def test_tensorboard_gets_every_evaluation(extended):
-    (log,) = extended.glob("tensorboard/*_s0/*")
+def logged_losses(folder):
+    (log,) = folder.iterdir()
     content, logged = log.read_bytes(), {}
     while content:  # A record is its length, a checksum, an event and another checksum.
         (length,) = struct.unpack_from("<Q", content)
         event, content = Event.FromString(content[12 : 12 + length]), content[16 + length :]
         for value in event.summary.value:
             logged[value.tag, event.step] = value.simple_value
+    return {step: value for (tag, step), value in logged.items() if tag == "test_loss"}
+
+
+def test_tensorboard_gets_every_evaluation(extended):
     rows = table(extended / "metrics.csv")[:7]
-    losses = {step: value for (tag, step), value in logged.items() if tag == "test_loss"}
+    losses = logged_losses(next(extended.glob("tensorboard/*_s0")))
     assert losses == {int(row["step"]): np.float32(row["test_loss"]) for row in rows}
+
+
+def test_tensorboard_gets_an_evaluation_at_once(tmp_path):
+    record = Record([])
+    with logging_to(tmp_path) as log:
+        for step in range(5):
+            record.rows.append({"step": step, "test_loss": step / 2})
+            log(record)
+            assert logged_losses(tmp_path)[step] == step / 2
 
 
 def test_runs_are_compared_without_their_checkpoints(extended, copy, tmp_path, capsys):

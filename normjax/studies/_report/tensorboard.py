@@ -1,6 +1,7 @@
 """A trial's evaluations as a TensorBoard log."""
 
 import contextlib
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,25 +11,34 @@ from normjax.studies._record import Record
 
 @contextlib.contextmanager
 def logging_to(folder: Path | None) -> Iterator[Callable[[Record], None]]:
-    """A function that logs a record's new rows. The whole new log replaces any older ones."""
+    """Gives a function that logs a record's new rows. The new log replaces any older ones."""
     if folder is None:
         yield lambda record: None
         return
-    from tensorboardX import SummaryWriter
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.summary import scalar
 
-    older, written = list(folder.glob("events.out.tfevents.*.normjax")), 0
+    folder.mkdir(parents=True, exist_ok=True)
+    older_logs = list(folder.glob("events.out.tfevents.*.normjax"))
+    # Not a SummaryWriter: that queues events for a thread, and its `flush` does not wait for it.
+    writer = EventsWriter(str(folder.absolute() / "events"), f".{uuid.uuid4().hex}.normjax")
+    rows_written = 0
 
     def log(record: Record) -> None:
-        nonlocal written
-        for row in record.rows[written:]:
+        nonlocal rows_written
+        for row in record.rows[rows_written:]:
+            step = int(row["step"])
             for name in sorted(row.keys() - {"step"}):
-                writer.add_scalar(name, row[name], int(row["step"]))
-        written = len(record.rows)
+                summary = scalar(name, row[name])
+                writer.write_event(Event(wall_time=time.time(), step=step, summary=summary))
+        rows_written = len(record.rows)
         writer.flush()
 
-    # `purge_step` makes a TensorBoard that is already running forget the older log.
-    suffix = f".{uuid.uuid4().hex}.normjax"
-    with SummaryWriter(str(folder.absolute()), purge_step=0, filename_suffix=suffix) as writer:
+    with contextlib.closing(writer):
+        # A start at step 0 makes a TensorBoard that is already running forget the older log.
+        start = SessionLog(status=SessionLog.START)
+        writer.write_event(Event(wall_time=time.time(), step=0, session_log=start))
         yield log
-    for path in older:
+    for path in older_logs:
         path.unlink()
