@@ -9,9 +9,11 @@ import jax
 from normjax.studies._errors import StudyError
 from normjax.studies._extra import MissingExtra
 
+_USE_LESS = "use a smaller model, batch or data set"
+
 
 def exit_status(work: Callable[[], int]) -> int:
-    """What `work` returns, or 2 and a message for a fault that the user can mend."""
+    """Returns what `work` does, or prints a message and returns 2 if the user can mend a fault."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal can show "±".
     try:
@@ -20,10 +22,10 @@ def exit_status(work: Callable[[], int]) -> int:
         raise
     except (StudyError, MissingExtra, OSError) as error:
         message = str(error)
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        lack = ("RESOURCE_EXHAUSTED", "Out of memory")
-        if not isinstance(error, MemoryError) and not any(word in str(error) for word in lack):
-            raise
-        message = f"Out of memory. Use a smaller model, batch or data set. {str(error)[:200]}"
+    except MemoryError as error:
+        message = f"Out of memory: {_USE_LESS}. {error}"
+    except jax.errors.JaxRuntimeError as error:
+        # XLA reports a lack of memory under more than one error code, so the advice goes with all.
+        message = f"XLA could not run the model: {error}\nIf it lacks memory, {_USE_LESS}."
     print(f"error: {message}", file=sys.stderr)
     return 2
