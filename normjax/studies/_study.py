@@ -10,6 +10,7 @@ from tqdm import tqdm
 from normjax.studies._checkpoints import Checkpoints
 from normjax.studies._data import Dataset, Datasets
 from normjax.studies._errors import StudyError
+from normjax.studies._models import shapes_of
 from normjax.studies._plan import total_steps
 from normjax.studies._record import Record
 from normjax.studies._report import metrics, plots, summary
@@ -49,9 +50,12 @@ def run_study(
                 with logging_to(logs and logs / trial.name) as log:
                     if record is None or not record.ended:
                         variant = config.at(trial)
-                        learner = learner or Learner(variant, norm, data[variant.data])
+                        split = data[variant.data]
+                        learner = learner or Learner(variant, norm, shapes_of(split))
                         checkpoints = Checkpoints(folder.checkpoints(trial))
-                        records[trial] = train(learner, trial, record, checkpoints, bar.update, log)
+                        records[trial] = train(
+                            learner, trial, split, record, checkpoints, bar.update, log
+                        )
                         _write_metrics(folder, records, reported)
                     log(records[trial])
                 bar.update(end - bar.n)
@@ -93,6 +97,6 @@ def load_model(folder: RunFolder, trial: Trial, data: Dataset) -> Any:
     >>> load_model(run, run.config.trials()[0], data)(data.test.inputs[:3]).shape
     (3, 10)
     """
-    learner = Learner(folder.config.at(trial), trial.norm, data)
+    learner = Learner(folder.config.at(trial), trial.norm, shapes_of(data))
     state = Checkpoints(folder.checkpoints(trial)).state(like=learner.init(trial.seed))
-    return learner.model(jax.device_put(state.variables))
+    return learner.network.model(jax.device_put(state.variables))

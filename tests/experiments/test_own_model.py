@@ -2,6 +2,7 @@
 
 import csv
 import math
+import typing
 
 import jax
 import numpy as np
@@ -10,6 +11,9 @@ from flax import nnx
 
 import normjax.nnx
 from normjax.studies import Mlp, RunFolder, load_data, load_model, main
+from normjax.studies._config import FactoryModel, ImageNorm
+from normjax.studies._models import build_network
+from normjax.studies._models.network import Shapes
 
 NET = """\
 from flax import nnx
@@ -109,13 +113,13 @@ def test_a_built_in_model_wraps_its_layers_in_a_weight_norm():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("def make", "def build", "defines no function or class 'make'"),
+        ("def make", "def build", "has no make. It has: build"),
         ("rngs, width", "key, width", "missing a required argument: 'key'"),
         ("norm(nnx", "(nnx", "never called `norm`"),
         ("nnx.tanh", "norm(width)", "Write norm(nnx.Linear(...))"),
         ("(width, outputs", "(width, 2", "to outputs of shape (16, 1), got (16, 2)"),
         ("nnx.tanh", "1 / 0", 'net.py", line 7, in make'),
-        ("return nnx", "nnx", "must return a flax.nnx.Module, got NoneType"),
+        ("return nnx", "nnx", "must return a flax.nnx.Module or a flax.linen.Module, got NoneType"),
         ("[0], width", "[0], 10**9", "is over the limit of 1,000,000,000"),
         ("import nnx", "import", "SyntaxError"),
     ],
@@ -125,3 +129,105 @@ def test_a_faulty_factory_is_named_before_any_work(tmp_path, capsys, old, new, m
     assert main([*arguments, "--set=model.norm=[layer, weight]"]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+LINEN_NET = """\
+from collections.abc import Callable
+
+from flax import linen as nn
+
+
+class make(nn.Module):
+    norm: Callable
+    outputs: int
+    width: int
+
+    @nn.compact
+    def __call__(self, x, train):
+        x = self.norm(nn.Dense(self.width))(x)
+        x = nn.Dropout(0.1, deterministic=not train)(nn.tanh(x))
+        return nn.Dense(self.outputs)(x)
+"""
+
+
+def test_a_linen_model_is_trained_diagnosed_and_recalibrated(tmp_path):
+    keys = ["model.momentum=1.0", "train.weight_decay=0.01", "train.measure=recalibrated"]
+    assert main([*prepare(tmp_path, LINEN_NET), *(f"--set={key}" for key in keys)]) == 0
+    run, data, (row,) = trained(tmp_path / "run")
+    model = load_model(run, run.config.trials()[0], data)
+    outputs = jax.jit(lambda v: model.module.apply(v, data.test.inputs, False))(model.variables)
+    loss = np.mean((np.asarray(outputs) - data.test.labels) ** 2)
+    assert float(row["test_loss_mean"]) == pytest.approx(loss, rel=1e-4)
+    # With a momentum of 1 the moving statistics never move, which both tools must notice.
+    assert "never-updated" in (run.path / "summary.md").read_text()
+    assert float(row["recalibrated_test_rmse_mean"]) < 0.9 * float(row["test_rmse_mean"])
+
+
+def linen_network(folder, norm, net=LINEN_NET):
+    (folder / "net.py").write_text(net)
+    keys = {"factory": f"{folder}/net.py:make", "options": {"width": 8}}
+    config = FactoryModel(kind="factory", norm=norm, **keys)
+    return build_network(config, norm, Shapes((3, 2), np.dtype("float32"), 1))
+
+
+@pytest.mark.parametrize("norm", typing.get_args(ImageNorm))
+def test_every_norm_follows_the_mode_of_a_linen_model(tmp_path, norm):
+    network = linen_network(tmp_path, norm)
+
+    def trace(x):
+        before, changed = network.init(0), []
+        for training in (True, False):
+            model = network.model(before, training=training)
+            assert model(x).shape == (4, 3, 1)
+            old = jax.tree.leaves(before.moving.get("batch_stats"))
+            new = jax.tree.leaves(model.variables.get("batch_stats"))
+            changed.append(any(a is not b for a, b in zip(old, new, strict=True)))
+        assert changed == [norm in ("batch", "batch-renorm", "running", "spectral"), False]
+
+    jax.eval_shape(trace, np.ones((4, 3, 2), np.float32))
+    assert network.has_batch_norms == norm.startswith("batch")
+
+
+def test_a_linen_model_starts_the_same_whatever_the_norm_and_draws_anew_in_each_step(tmp_path):
+    # This one has its mode in a field.
+    net = LINEN_NET.replace(", train)", ")").replace("not train", "not self.train")
+    net = net.replace("width: int", "width: int\n    train: bool = False")
+    plain, wrapped = linen_network(tmp_path, "none", net), linen_network(tmp_path, "weight")
+    start = plain.init(1)
+    # Linen's weight norm stores the drawn kernel with its columns scaled to length 1.
+    kernel = start.params["Dense_0"]["kernel"]
+    np.testing.assert_allclose(
+        wrapped.init(1).params["Dense_0"]["kernel"],
+        kernel / np.linalg.norm(kernel, axis=0),
+        rtol=1e-6,
+    )
+
+    @jax.jit
+    def twice(x):
+        model = plain.model(start, training=True)
+        return model(x), plain.model(plain.variables_of(model), training=True)(x)
+
+    assert not np.allclose(*twice(np.ones((4, 3, 2), np.float32)))
+
+
+@pytest.mark.parametrize("made", ["norm(width)", "norm()", "norm(name='mine')"])
+def test_a_linen_factory_may_make_its_norms_at_once(tmp_path, made):
+    net = "from flax import linen as nn\n"
+    net += f"make = lambda norm, width: nn.Sequential([nn.Dense(width), {made}])"
+    network = linen_network(tmp_path, "batch", net)
+    statistics = jax.eval_shape(lambda: network.init(0)).moving["batch_stats"]
+    assert [leaf.shape for leaf in jax.tree.leaves(statistics)] == [(8,), (8,)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("self.norm(", "(", "never called `norm`"),
+        ("nn.tanh(x)", "self.norm(x)", "Write norm(features)(x)"),
+        ("not train", "False", "Give its __call__ an argument `train`"),
+        ("return", "self.sow('losses', 'size', x.sum()); return", "gains variables"),
+    ],
+)
+def test_a_faulty_linen_model_is_named_before_any_work(tmp_path, capsys, old, new, message):
+    assert main(prepare(tmp_path, LINEN_NET.replace(old, new))) == 2
+    assert message in capsys.readouterr().err

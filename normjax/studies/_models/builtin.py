@@ -1,16 +1,17 @@
-"""The three models. `library` is where their norm layers come from: `normjax.nnx` or `flax.nnx`."""
+"""The three built-in models: a multilayer perceptron, a conv net and a transformer."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 import normjax.nnx
-from normjax.studies._models.norms import make_norm, with_norm
+from normjax.studies._models.norms import Layer, NormKeys, make_norm, with_norm
 
 Activation = Callable[[jax.Array], jax.Array]
 
@@ -18,8 +19,10 @@ Activation = Callable[[jax.Array], jax.Array]
 class Block(nnx.Module):
     """A dense or convolutional layer, a norm and an activation."""
 
-    def __init__(self, linear: Any, norm: Any, activation: Activation) -> None:
-        self.linear, self.norm, self.activation = linear, norm, activation
+    def __init__(self, linear: Layer, norm: Layer | None, activation: Activation) -> None:
+        self.linear = linear
+        self.norm = norm
+        self.activation = activation
 
     def preactivation(self, x: jax.Array) -> jax.Array:
         x = self.linear(x)
@@ -36,7 +39,18 @@ def _linear_options(norm: str, init_std: float | None) -> dict[str, Any]:
 
 
 class Mlp(nnx.Module):
-    """Dense blocks on the flattened input. `norm_options` are `library` and the norm's keys.
+    """A multilayer perceptron: blocks of a dense layer, a norm and an activation, then a head.
+
+    Args:
+        features: the number of values in one example, which is flattened.
+        classes: the number of outputs.
+        widths: the number of units of each block.
+        norm: a name that a config's `model.norm` takes, such as "batch", "layer" or "none".
+        activation: applied after each norm.
+        init_std: the standard deviation of the initial weights. The default is LeCun normal.
+        rngs: draws the initial weights, which are the same whatever the norm.
+        **norm_options: `library`, which is `normjax.nnx` or `flax.nnx`, and a config's keys for
+            the norms: `groups`, `momentum`, `debias`, `r_max`, `d_max`, `renorm_warmup_steps`.
 
     >>> import jax.numpy as jnp
     >>> from flax import nnx
@@ -59,14 +73,15 @@ class Mlp(nnx.Module):
         **norm_options: Any,
     ) -> None:
         # The weights are drawn first, so that a seed gives the same ones whatever the norm.
-        linears = [
-            nnx.Linear(before, width, **_linear_options(norm, init_std), rngs=rngs.fork())
-            for before, width in zip((features, *widths), widths, strict=False)
-        ]
+        options = _linear_options(norm, init_std)
+        linears = []
+        for before, after in itertools.pairwise((features, *widths)):
+            linears.append(nnx.Linear(before, after, **options, rngs=rngs.fork()))
         self.head = nnx.Linear(widths[-1], classes, **_linear_options("none", init_std), rngs=rngs)
-        self.blocks = _blocks(linears, norm, activation, rngs=rngs, **norm_options)
+        self.blocks = _blocks(linears, norm, activation, NormKeys(**norm_options), rngs)
 
     def prepare(self, x: jax.Array) -> jax.Array:
+        """Flattens each example, as the first block needs."""
         return x.reshape(len(x), -1)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -77,7 +92,22 @@ class Mlp(nnx.Module):
 
 
 class ConvNet(nnx.Module):
-    """3x3 convolution blocks and a global average, on [batch, height, width(, channels)].
+    """A conv net: blocks of a 3x3 convolution, a norm and an activation, then a mean and a head.
+
+    Its input has shape [batch, height, width, channels], or no last axis if there is one channel.
+
+    Args:
+        channels: of the input.
+        classes: the number of outputs.
+        widths: the number of channels of each block.
+        stride: of every convolution but the first.
+        first_stride: of the first convolution.
+        norm: a name that a config's `model.norm` takes, such as "batch", "layer" or "none".
+        activation: applied after each norm.
+        init_std: the standard deviation of the initial weights. The default is LeCun normal.
+        rngs: draws the initial weights, which are the same whatever the norm.
+        **norm_options: `library`, which is `normjax.nnx` or `flax.nnx`, and a config's keys for
+            the norms: `groups`, `momentum`, `debias`, `r_max`, `d_max`, `renorm_warmup_steps`.
 
     >>> import jax.numpy as jnp
     >>> from flax import nnx
@@ -102,15 +132,15 @@ class ConvNet(nnx.Module):
         **norm_options: Any,
     ) -> None:
         options = _linear_options(norm, init_std)
-        strides = (first_stride, *[stride] * len(widths))
-        linears = [
-            nnx.Conv(before, width, (3, 3), step, **options, rngs=rngs.fork())
-            for before, width, step in zip((channels, *widths), widths, strides, strict=False)
-        ]
+        linears: list[nnx.Conv] = []
+        for before, after in itertools.pairwise((channels, *widths)):
+            strides = stride if linears else first_stride
+            linears.append(nnx.Conv(before, after, (3, 3), strides, **options, rngs=rngs.fork()))
         self.head = nnx.Linear(widths[-1], classes, **_linear_options("none", init_std), rngs=rngs)
-        self.blocks = _blocks(linears, norm, activation, rngs=rngs, **norm_options)
+        self.blocks = _blocks(linears, norm, activation, NormKeys(**norm_options), rngs)
 
     def prepare(self, x: jax.Array) -> jax.Array:
+        """Adds an axis of channels, if there is none."""
         return x[..., None] if x.ndim == 3 else x
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -120,25 +150,38 @@ class ConvNet(nnx.Module):
         return self.head(x.mean(axis=(1, 2)))
 
 
-def _blocks(linears: list[Any], norm: str, activation: Activation, **options: Any) -> nnx.List:
-    return nnx.List(Block(*with_norm(norm, linear, **options), activation) for linear in linears)
+def _blocks(
+    linears: Sequence[nnx.Linear | nnx.Conv],
+    norm: str,
+    activation: Activation,
+    keys: NormKeys,
+    rngs: nnx.Rngs,
+) -> nnx.List:
+    blocks = []
+    for linear in linears:
+        layer, norm_layer = with_norm(norm, linear, keys, rngs)
+        blocks.append(Block(layer, norm_layer, activation))
+    return nnx.List(blocks)
 
 
 class TransformerLayer(nnx.Module):
     """Causal self-attention and a feed-forward net, each with a residual and a norm."""
 
     def __init__(
-        self, width: int, heads: int, norm: str, pre_norm: bool, library: ModuleType, rngs: nnx.Rngs
+        self, width: int, heads: int, norm: str, pre_norm: bool, keys: NormKeys, rngs: nnx.Rngs
     ) -> None:
         def dense(before: int, after: int) -> nnx.Linear:
             init = nnx.initializers.xavier_normal()
             return nnx.Linear(before, after, kernel_init=init, rngs=rngs)
 
-        self.heads, self.pre_norm = heads, pre_norm
-        self.query_key_value, self.project = dense(width, 3 * width), dense(width, width)
-        self.expand, self.contract = dense(width, 4 * width), dense(4 * width, width)
-        self.attention_norm = make_norm(norm, width, library=library, rngs=rngs)
-        self.feed_forward_norm = make_norm(norm, width, library=library, rngs=rngs)
+        self.heads = heads
+        self.pre_norm = pre_norm
+        self.query_key_value = dense(width, 3 * width)
+        self.project = dense(width, width)
+        self.expand = dense(width, 4 * width)
+        self.contract = dense(4 * width, width)
+        self.attention_norm = cast(Layer, make_norm(norm, width, keys, rngs))
+        self.feed_forward_norm = cast(Layer, make_norm(norm, width, keys, rngs))
 
     def attend(self, x: jax.Array) -> jax.Array:
         batch, length, _ = x.shape
@@ -159,7 +202,18 @@ class TransformerLayer(nnx.Module):
 
 
 class Transformer(nnx.Module):
-    """Predicts each next token. `norm` is "pre-" or "post-", then "layer" or "rms".
+    """A causal transformer, which gives the logits of the next token at each position.
+
+    Args:
+        context: the greatest number of tokens in an example.
+        vocabulary: the number of distinct tokens.
+        width: of the residual stream. The feed-forward nets are four times as wide.
+        depth: the number of layers.
+        heads: of the attention. It must divide `width`.
+        norm: "pre-layer" or "pre-rms" normalizes the input of each branch, and "post-layer" or
+            "post-rms" the sum after it.
+        library: where the norm layers come from: `normjax.nnx` or `flax.nnx`.
+        rngs: draws the initial weights.
 
     >>> import jax.numpy as jnp
     >>> from flax import nnx
@@ -183,16 +237,16 @@ class Transformer(nnx.Module):
     ) -> None:
         place, _, norm = norm.partition("-")
         pre_norm = place == "pre"
+        keys = NormKeys(library)
         # Token plus position has variance 1, as the output of a norm has.
         init = nnx.initializers.normal(math.sqrt(0.5))
         self.tokens = nnx.Embed(vocabulary, width, embedding_init=init, rngs=rngs)
         self.positions = nnx.Embed(context, width, embedding_init=init, rngs=rngs)
         self.head = nnx.Linear(width, vocabulary, rngs=rngs)
         self.layers = nnx.List(
-            TransformerLayer(width, heads, norm, pre_norm, library, rngs.fork())
-            for _ in range(depth)
+            TransformerLayer(width, heads, norm, pre_norm, keys, rngs.fork()) for _ in range(depth)
         )
-        self.final_norm = make_norm(norm if pre_norm else "none", width, library=library, rngs=rngs)
+        self.final_norm = make_norm(norm if pre_norm else "none", width, keys, rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         x = self.tokens(tokens) + self.positions.embedding[: tokens.shape[1]]

@@ -1,25 +1,24 @@
 """The user's model, from `model.factory`."""
 
 import contextlib
-import importlib
 import inspect
 import operator
-import runpy
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
+from flax import linen as nn
 from flax import nnx
 
+from normjax import _user_code
 from normjax.studies._config import FactoryModel
-from normjax.studies._data import Dataset
 from normjax.studies._errors import StudyError
-from normjax.studies._models.norms import WRAPPERS, make_norm, with_norm
-
-_loaded: dict[tuple[Path, bytes], dict[str, Any]] = {}
+from normjax.studies._models.linen_network import LinenNetwork
+from normjax.studies._models.linen_norm import TrialNorm
+from normjax.studies._models.network import Network, Shapes
+from normjax.studies._models.nnx_network import NnxNetwork
+from normjax.studies._models.norms import WRAPPERS, Layer, NormKeys, make_norm, with_norm
 
 
 class Identity(nnx.Module):
@@ -30,54 +29,103 @@ class Identity(nnx.Module):
 class NormMaker:
     """A factory's `norm`: `norm(features)` is a norm layer, and `norm(linear)` the two together."""
 
-    def __init__(self, name: str, seed: int, options: dict[str, Any]) -> None:
-        self.name, self.uses = name, 0
+    def __init__(self, name: str, keys: NormKeys, seed: int, *, linen: bool = False) -> None:
+        self.name = name
+        self.uses = 0
+        self._keys = keys
+        self._linen = linen
         # Its own stream, so that a seed gives the model the same weights whatever the norm.
-        self._options: dict[str, Any] = options | {
-            "rngs": nnx.Rngs(jax.random.fold_in(jax.random.key(seed), 2**31))
-        }
+        self._rngs = nnx.Rngs(jax.random.fold_in(jax.random.key(seed), 2**31))
 
-    def __call__(self, target: Any, *, rngs: nnx.Rngs | None = None) -> nnx.Module:
-        """`rngs` is allowed because Flax's norms take it. No norm's scale or bias is random."""
+    def __call__(
+        self,
+        target: int | nnx.Linear | nnx.Conv | nn.Module | None = None,
+        *,
+        rngs: nnx.Rngs | None = None,
+        name: str | None = None,
+        use_running_average: bool | None = None,
+    ) -> Layer:
+        """The keywords are those that Flax's norms take, so that a model's code needs no change.
+
+        `rngs` is NNX's, and is not drawn from. `name` and `use_running_average` are Linen's.
+        """
         self.uses += 1
-        if isinstance(target, nnx.Module):
-            linear, norm = with_norm(self.name, target, **self._options)
-            return linear if norm is None else nnx.Sequential(linear, norm)
-        if self.name in WRAPPERS:
+        if self.name in WRAPPERS and not isinstance(target, nnx.Module | nn.Module):
             raise StudyError(
                 f'model.norm "{self.name}" normalizes weights, so it needs the layer that has '
-                f"them. Write norm(nnx.Linear(...)) or norm(nnx.Conv(...)), not norm({target})."
+                "them. Write norm(nnx.Linear(...)), or in Linen norm(nn.Dense(...))."
             )
-        return make_norm(self.name, operator.index(target), **self._options) or Identity()
+        if getattr(target, "ndim", 0):
+            raise TypeError("`norm` makes a layer, and got an array. Write norm(features)(x).")
+
+        for_linen = target is None or name is not None or use_running_average is not None
+        if isinstance(target, nn.Module):
+            return TrialNorm(self.name, self._keys, target, use_running_average, name=name)
+        if self._linen or for_linen:
+            return TrialNorm(self.name, self._keys, None, use_running_average, name=name)
+        if isinstance(target, nnx.Module):
+            linear, norm = with_norm(self.name, target, self._keys, self._rngs)
+            return linear if norm is None else nnx.Sequential(linear, norm)
+        assert target is not None
+        return make_norm(self.name, operator.index(target), self._keys, self._rngs) or Identity()
 
 
-def build_from_factory(
-    config: FactoryModel, norm: str, norm_options: dict[str, Any], data: Dataset, seed: int
-) -> nnx.Module:
-    maker = NormMaker(norm, seed, norm_options)
-    offered = {"norm": maker, "input_shape": data.input_shape, "outputs": data.outputs}
-    offered |= {"rngs": nnx.Rngs(seed)}
+def network_from_factory(
+    config: FactoryModel, norm: str, keys: NormKeys, shapes: Shapes
+) -> Network:
+    def build_nnx(seed: int) -> nnx.Module:
+        maker = NormMaker(norm, keys, seed)
+        model = _call_factory(config, maker, shapes, seed)
+        assert isinstance(model, nnx.Module)
+        _check_used(maker, config)
+        return model
+
     with blamed_on(config.factory):
-        factory = _find(config.factory)
-        model = factory(**_arguments(factory, offered, config))
-    if not isinstance(model, nnx.Module):
-        raise StudyError(
-            f"{config.factory} must return a flax.nnx.Module, got {type(model).__qualname__}."
-        )
-    if not maker.uses and norm != "none":
+        if not _returns_linen(config, norm, keys, shapes):
+            return NnxNetwork(build_nnx)
+        maker = NormMaker(norm, keys, seed=0, linen=True)
+        module = _call_factory(config, maker, shapes, seed=0)
+        assert isinstance(module, nn.Module)
+        network = LinenNetwork(module, shapes)
+        _check_used(maker, config)  # Only now: a Linen module makes its layers when it is traced.
+        return network
+
+
+def _returns_linen(config: FactoryModel, norm: str, keys: NormKeys, shapes: Shapes) -> bool:
+    """Calls the factory under `eval_shape`, where a huge model takes no memory."""
+    returned = []
+
+    def call() -> None:
+        returned.append(_call_factory(config, NormMaker(norm, keys, seed=0), shapes, seed=0))
+
+    jax.eval_shape(call)
+    return isinstance(returned[0], nn.Module)
+
+
+def _check_used(maker: NormMaker, config: FactoryModel) -> None:
+    if not maker.uses and maker.name != "none":
         raise StudyError(
             f"{config.factory} never called `norm`, so model.norm would change nothing. Build "
             "each norm layer as norm(features), or as norm(layer) around the layer before it."
         )
-    return model
 
 
-def _arguments(
-    factory: Callable[..., Any], offered: dict[str, Any], config: FactoryModel
-) -> dict[str, Any]:
+def _call_factory(
+    config: FactoryModel, maker: NormMaker, shapes: Shapes, seed: int
+) -> nnx.Module | nn.Module:
+    factory = _find(config.factory)
+    offered = {
+        "norm": maker,
+        "input_shape": shapes.input_shape,
+        "outputs": shapes.outputs,
+        "rngs": nnx.Rngs(seed),
+    }
     signature = inspect.signature(factory)
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    arguments = {k: v for k, v in offered.items() if takes_all or k in signature.parameters}
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    arguments = {}
+    for name, value in offered.items():
+        if takes_all or name in signature.parameters:
+            arguments[name] = value
     try:
         signature.bind(**arguments, **config.options)
     except TypeError as error:
@@ -85,30 +133,24 @@ def _arguments(
             f"{config.factory} cannot be called: {error}. A factory is given, by name, those of "
             f"{', '.join(offered)} that it takes, and each key of [model.options]."
         ) from None
-    return arguments | config.options
+
+    model = factory(**arguments, **config.options)
+    if not isinstance(model, nnx.Module | nn.Module):
+        raise StudyError(
+            f"{config.factory} must return a flax.nnx.Module or a flax.linen.Module, got "
+            f"{type(model).__qualname__}."
+        )
+    return model
 
 
-def _find(target: str) -> Callable[..., Any]:
-    place, _, name = target.rpartition(":")
-    if not place:
-        raise StudyError(f'model.factory must be "FILE.py:NAME" or "MODULE:NAME", got {target!r}.')
-    names = (
-        _run_file(Path(place)) if place.endswith(".py") else vars(importlib.import_module(place))
-    )
-    if not callable(names.get(name)):
-        raise StudyError(f"model.factory: {place} defines no function or class {name!r}.")
-    return names[name]
-
-
-def _run_file(path: Path) -> dict[str, Any]:
-    """Once for each content, so that every seed's model is of the same classes."""
-    if not path.is_file():
-        raise StudyError(f"model.factory: there is no file {path}.")
-    if (key := (path, path.read_bytes())) not in _loaded:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # for the modules beside it
-        _loaded[key] = runpy.run_path(str(path))
-    return _loaded[key]
+def _find(target: str) -> Callable[..., object]:
+    try:
+        factory = _user_code.find(target).value
+    except _user_code.NotFoundError as error:
+        raise StudyError(f"model.factory: {error}") from None
+    if not callable(factory):
+        raise StudyError(f"model.factory: {target} is not a function or a class.")
+    return factory
 
 
 @contextlib.contextmanager
@@ -119,11 +161,13 @@ def blamed_on(target: str) -> Iterator[None]:
     except StudyError:
         raise
     except Exception as error:
-        folder = str(Path(target.rpartition(":")[0]).parent)
-        frames = [
-            frame
-            for frame in traceback.extract_tb(error.__traceback__)
-            if str(Path(frame.filename).parent) == folder and Path(frame.filename).is_file()
-        ]
-        lines = [*traceback.format_list(frames), f"{type(error).__name__}: {error}"]
-        raise StudyError(f"model.factory {target} failed:\n{''.join(lines)}") from error
+        folder = Path(target.rpartition(":")[0]).parent
+        own_frames = []
+        for frame in traceback.extract_tb(error.__traceback__):
+            file = Path(frame.filename)
+            if file.parent == folder and file.is_file():
+                own_frames.append(frame)
+        lines = "".join(traceback.format_list(own_frames))
+        raise StudyError(
+            f"model.factory {target} failed:\n{lines}{type(error).__name__}: {error}"
+        ) from error

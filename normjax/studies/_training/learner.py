@@ -1,6 +1,5 @@
-"""One architecture's compiled programs, shared by its seeds, learning rates and warm-ups."""
+"""One architecture's compiled programs, shared by its seeds, folds, learning rates and warm-ups."""
 
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,23 +7,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
-from flax import nnx
 
-import normjax.optim
 from normjax.studies._config import Config
-from normjax.studies._data import Dataset, Examples
-from normjax.studies._models import build_model
+from normjax.studies._data import Examples
+from normjax.studies._models import Mlp, build_network
+from normjax.studies._models.network import Shapes, Tree, Variables
 from normjax.studies._training import by_stages
-from normjax.studies._training.objective import example_scores, mean_loss, summarize
+from normjax.studies._training.objective import example_scores, mean_loss
 
 EVALUATION_BATCH = 64
-
-
-class Variables(NamedTuple):
-    """Plain dicts of arrays: they cost little to pass to `jit`, and outlive Flax's classes."""
-
-    params: dict[str, Any]
-    moving: dict[str, Any]
+_NORMS_WITHOUT_WEIGHTS = ("none", "running", "mean-std", "local-response", "spectral")
 
 
 class State(NamedTuple):
@@ -34,46 +26,27 @@ class State(NamedTuple):
     """The same model trained by the explicit stages, if the config measures that."""
 
 
-def variables_of(model: nnx.Module) -> Variables:
-    """A random key, such as dropout's, is held as its plain array."""
-    return jax.tree.map(lambda a: jax.random.key_data(a) if _is_key(a) else a, _split(model))
-
-
-def _split(model: nnx.Module) -> Variables:
-    return Variables(*map(nnx.to_pure_dict, nnx.state(model, nnx.Param, ...)))
-
-
-def _is_key(array: Any) -> bool:
-    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
 class Learner:
-    def __init__(self, config: Config, norm: str, data: Dataset) -> None:
-        self.train, self.norm, self.data = config.train, norm, data
-        self.library = config.model.library
-        self._build = functools.partial(build_model, config.model, norm, data)
-        model = nnx.eval_shape(lambda: self._build(0))
-        with warnings.catch_warnings():
-            # A trial may have no norm on purpose, and without decay the mask has no effect.
-            idle = "found no norm" if self.train.weight_decay else ""
-            warnings.filterwarnings("ignore", f"weight_decay_mask {idle}")
-            self._decay_mask = normjax.optim.weight_decay_mask(model)
-        self._keys = jax.tree.map(_is_key, _split(model))
-        model.train()
-        self._training_graph = nnx.graphdef(model)
-        model.eval()
-        self._inference_graph = nnx.graphdef(model)
-        self._steps: dict[int, jax.stages.Compiled] = {}
-        self._jitted: dict[Callable[..., Any], Any] = {}
+    def __init__(self, config: Config, norm: str, shapes: Shapes) -> None:
+        self.train = config.train
+        self.norm = norm
+        self.shapes = shapes
+        self.network = build_network(config.model, norm, shapes)
+        self._library = config.model.library
+        self._decay_mask = self._find_decay_mask()
+        self._steps: dict[int, jax.stages.Compiled] = {}  # by batch size
+        self._score = jax.jit(self._score_batch, static_argnums=2)
+        self._jitted: dict[Callable[..., Any], Callable[..., Any]] = {}
 
-    def model(self, variables: Variables, *, training: bool = False) -> Any:
-        variables = jax.tree.map(
-            lambda is_key, a: jax.random.wrap_key_data(a) if is_key else a, self._keys, variables
-        )
-        return nnx.merge(self._training_graph if training else self._inference_graph, *variables)
+    def _find_decay_mask(self) -> Callable[[Tree], Tree]:
+        with warnings.catch_warnings():
+            # The mask warns if it spares nothing, which such a trial means to happen.
+            if self.norm in _NORMS_WITHOUT_WEIGHTS or not self.train.weight_decay:
+                warnings.simplefilter("ignore", UserWarning)
+            return self.network.decay_mask()
 
     def init(self, seed: int) -> State:
-        variables = variables_of(self._build(seed))
+        variables = self.network.init(seed)
         twin = variables if "stages" in self.train.measure else None
         state = State(variables, self._optimizer(1.0).init(variables.params), twin)
         # The step reuses its input's memory, so no two leaves may share any.
@@ -88,19 +61,25 @@ class Learner:
             optax.sgd(rate, train.momentum or None),
         )
 
-    def _step(self, state: State, batch: Examples, rate: jax.Array) -> tuple[State, jax.Array]:
-        def loss_of(params: dict[str, Any]) -> tuple[jax.Array, dict[str, Any]]:
-            model = self.model(Variables(params, state.variables.moving), training=True)
-            return mean_loss(model, batch), variables_of(model).moving
+    def loss(self, params: Tree, moving: Tree, batch: Examples) -> tuple[jax.Array, Tree]:
+        """The batch's loss in training mode, and the moving variables afterwards."""
+        model = self.network.model(Variables(params, moving), training=True)
+        return mean_loss(model, batch), self.network.variables_of(model).moving
 
-        params, twin = state.variables.params, state.twin
-        (loss, moving), gradients = jax.value_and_grad(loss_of, has_aux=True)(params)
+    def _step(self, state: State, batch: Examples, rate: jax.Array) -> tuple[State, jax.Array]:
+        params, moving = state.variables
+        loss_and_gradients = jax.value_and_grad(self.loss, has_aux=True)
+        (loss, moving), gradients = loss_and_gradients(params, moving, batch)
         updates, optimizer = self._optimizer(rate).update(gradients, state.optimizer, params)
+        variables = Variables(optax.apply_updates(params, updates), moving)
+
+        twin = state.twin
         if twin is not None:
-            model = self.model(twin, training=True)
+            model = self.network.model(twin, training=True)
+            assert isinstance(model, Mlp)
             by_stages.sgd_step(model, self.norm, batch, rate)
-            twin = variables_of(model)
-        return State(Variables(optax.apply_updates(params, updates), moving), optimizer, twin), loss
+            twin = self.network.variables_of(model)
+        return State(variables, optimizer, twin), loss
 
     def compiled_step(self, state: State, batch: Examples) -> jax.stages.Compiled:
         """`(state, batch, learning_rate) -> (state, loss)`, for batches of this size."""
@@ -118,22 +97,34 @@ class Learner:
             return "GPU kernel"
         if self.norm == "none":
             return "no norm"
-        return "XLA" if self.library == "normjax" else "Flax on XLA"
+        return "XLA" if self._library == "normjax" else "Flax on XLA"
 
-    def apply(self, function: Callable[..., Any], variables: Variables, *args: Any) -> Any:
-        """`function(model, *args)` in inference mode, compiled once, as NumPy arrays."""
+    def apply(
+        self, function: Callable[..., Any], variables: Variables, batch: Examples | np.ndarray
+    ) -> Any:
+        """Returns `function(model, batch)` in inference mode, as NumPy arrays. It compiles once."""
+
+        def with_model(variables: Variables, batch: Examples | np.ndarray) -> Any:
+            return function(self.network.model(variables), batch)
+
         if function not in self._jitted:
-            self._jitted[function] = jax.jit(lambda v, *args: function(self.model(v), *args))
-        return jax.device_get(self._jitted[function](variables, *args))
+            self._jitted[function] = jax.jit(with_model)
+        return jax.device_get(self._jitted[function](variables, batch))
 
-    def evaluate(
-        self, variables: Variables, examples: Examples, score: Callable[..., Any] = example_scores
-    ) -> dict[str, float]:
-        """The mean loss and the task's other scores, in inference mode."""
+    def scores(
+        self, variables: Variables, examples: Examples, *, by_batch_statistics: bool = False
+    ) -> dict[str, np.ndarray]:
+        """Each example's loss and, for classes, whether it is right. In inference mode."""
         batches = []
         for start in range(0, examples.size, EVALUATION_BATCH):
             # The last batch is filled up with repeats, so that one program serves every split.
             batch = examples.take(np.arange(start, start + EVALUATION_BATCH) % examples.size)
-            batches.append(self.apply(score, variables, batch))
-        scores = jax.tree.map(lambda *parts: np.concatenate(parts)[: examples.size], *batches)
-        return summarize(scores, examples.labels, self.data)
+            batches.append(jax.device_get(self._score(variables, batch, by_batch_statistics)))
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[: examples.size], *batches)
+
+    def _score_batch(
+        self, variables: Variables, batch: Examples, by_batch_statistics: bool
+    ) -> dict[str, jax.Array]:
+        if by_batch_statistics:
+            return example_scores(self.network.by_batch_statistics(variables), batch)
+        return example_scores(self.network.model(variables), batch)

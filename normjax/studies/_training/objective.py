@@ -1,17 +1,16 @@
 """The loss and the scores: cross-entropy for classes, and squared error for quantities."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 from normjax.studies._data import Dataset, Examples
+from normjax.studies._models.network import Model
 
 
-def example_scores(model: Any, batch: Examples) -> dict[str, jax.Array]:
-    outputs = jnp.asarray(model(batch.inputs))
+def example_scores(model: Model, batch: Examples) -> dict[str, jax.Array]:
+    outputs = jnp.asarray(model(jnp.asarray(batch.inputs)))
     outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
     if jnp.issubdtype(batch.labels.dtype, jnp.floating):
         return {"loss": (outputs.reshape(batch.labels.shape) - batch.labels) ** 2}
@@ -21,7 +20,7 @@ def example_scores(model: Any, batch: Examples) -> dict[str, jax.Array]:
     }
 
 
-def mean_loss(model: Any, batch: Examples) -> jax.Array:
+def mean_loss(model: Model, batch: Examples) -> jax.Array:
     return example_scores(model, batch)["loss"].mean()
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from normjax.studies import _plan as plan
 from normjax.studies._checkpoints import Checkpoints
+from normjax.studies._data import Dataset
 from normjax.studies._record import Record
 from normjax.studies._sweep import Trial
 from normjax.studies._training.learner import Learner
@@ -19,6 +20,7 @@ from normjax.studies._training.modes import diagnosis
 def train(
     learner: Learner,
     trial: Trial,
+    data: Dataset,
     record: Record | None,
     checkpoints: Checkpoints,
     advance: Callable[[int], object],
@@ -29,7 +31,7 @@ def train(
     A step depends only on the state and the step's number, which is why a resumed trial ends
     exactly as an unbroken one does.
     """
-    settings, data = learner.train, learner.data
+    settings = learner.train
     total = plan.total_steps(settings, trial.batch_size, data.train.size)
     state = learner.init(trial.seed)
     if record is None:
