@@ -147,6 +147,8 @@ def _renormalized(
     """The scale and bias that make batch norm renormalize. x must be what the norm measures."""
     over = {name: common[name] for name in ("mask", "axis_name", "axis_index_groups")}
     moving, _, updates = state
+    # With debias the starting values have no weight, so the first batch has nothing to go toward.
+    warmup_steps = max(options.warmup_steps, 1 if options.debias else 0)
     return renorm_affine(
         scale,
         bias,
@@ -155,7 +157,7 @@ def _renormalized(
         epsilon=arguments.epsilon(common["epsilon"]),
         r_max=options.r_max,
         d_max=options.d_max,
-        active=updates is None or updates >= options.warmup_steps,
+        active=updates is None or updates >= warmup_steps,
     )
 
 

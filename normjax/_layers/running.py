@@ -1,10 +1,11 @@
-"""The exact statistics of everything that a running norm has seen, kept in float32."""
+"""The exact statistics of everything that a running norm has seen."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from normjax._layers import watching
 from normjax._layers.calls import result_dtype
@@ -53,16 +54,18 @@ def call_running_norm(
 ) -> tuple[jax.Array, RunningStats | None]:
     """`y`, and the statistics to store, if there are any."""
     check_clip(layer.clip)
+    center = arguments.flag("center", layer.center)
     watched = watching.show_channels(layer, x, axes, mask, _moving(stats), frozen=frozen)
     pools = not (use_running_average or frozen or watched)
     if pools:
+        _warn_if_narrow(stats)
         groups = None if layer.axis_name is None else layer.axis_index_groups
         stats = pool_batch(
             stats, x, axes, mask=mask, axis_name=layer.axis_name, axis_index_groups=groups
         )
     y, _ = batch_norm(
         x,
-        moving=_moving(stats),
+        moving=_applied(stats, center),
         training=False,
         channel_axis=axes,
         epsilon=layer.epsilon,
@@ -76,13 +79,13 @@ def call_running_norm(
 
 
 def denormalize(
-    y: jax.Array, stats: RunningStats, *, axes: tuple[int, ...], epsilon: Any
+    y: jax.Array, stats: RunningStats, *, axes: tuple[int, ...], epsilon: Any, center: bool
 ) -> jax.Array:
     """`y * sqrt(var + epsilon) + mean`, in float32 or wider."""
     wide = arguments.promoted(*map(statistics_dtype, (result_dtype(None, y), stats.var.dtype)))
     mean, var = (
         arguments.feature_at_rank(name, value, y.shape, axes).astype(wide)
-        for name, value in _moving(stats)._asdict().items()
+        for name, value in _applied(stats, center)._asdict().items()
     )
     return jnp.asarray(y, wide) * jnp.sqrt(var + arguments.epsilon(epsilon)) + mean
 
@@ -100,9 +103,13 @@ def pool_moments(stats: RunningStats, origin: jax.Array, batch: BatchMoments) ->
     """The statistics with a batch's added, which were measured about `origin`.
 
     A channel stays as it is if the batch has no valid element there, or a result is not finite.
+    Every array keeps its dtype, as the carry of a `scan` must.
     """
-    stored = statistics_dtype(stats.mean.dtype)  # state cast to half precision could not count
+    stored = statistics_dtype(stats.mean.dtype)
     old = RunningStats(*(each.astype(stored) for each in stats))
+    # In half precision a rest is large enough to matter to the shares below.
+    old_count, old_count_rest = _sum_and_rest(old.count, old.count_rest)
+    old = old._replace(count=old_count, count_rest=old_count_rest)
     count, offset, var = (each.astype(stored) for each in batch)
     offset += (origin - origin.astype(stored).astype(origin.dtype)).astype(stored)
     origin = origin.astype(stored)
@@ -123,9 +130,33 @@ def pool_moments(stats: RunningStats, origin: jax.Array, batch: BatchMoments) ->
         + (sign * share * ((var - old.var) - old.var_rest) + spread),
     )
     total, count_rest = _sum_and_rest(old.count, old.count_rest + count)
+    total = jnp.minimum(total, float(min(jnp.finfo(stats.count.dtype).max, jnp.finfo(stored).max)))
+    mean, mean_rest = _narrowed(mean, mean_rest, stats.mean.dtype)
+    var, var_rest = _narrowed(var, var_rest, stats.var.dtype)
+    total, count_rest = _narrowed(total, count_rest, stats.count.dtype)
     new = RunningStats(mean, var, total, mean_rest, var_rest, count_rest)
     usable = (count > 0) & jnp.isfinite(mean) & jnp.isfinite(var)
-    return jax.tree.map(lambda new, old: jnp.where(usable, new, old), new, old)
+    return jax.tree.map(lambda new, old: jnp.where(usable, new.astype(old.dtype), old), new, stats)
+
+
+def _narrowed(value: jax.Array, rest: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """`value` rounded to what `dtype` holds, and `rest` with what that loses."""
+    if dtype.itemsize >= value.dtype.itemsize:
+        return value, rest
+    # XLA may drop a cast there and back, which would lose the rest.
+    rounded = lax.reduce_precision(value, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+    return rounded, (value - rounded) + rest
+
+
+def _warn_if_narrow(stats: RunningStats) -> None:
+    narrow = [each.dtype for each in stats if each.dtype.itemsize < 4]
+    if narrow:
+        arguments.warn(
+            f"This RunningNorm's statistics are {narrow[0]}, too narrow for a long run: bfloat16 "
+            "follows some ten thousand batches, and float16 counts 65,504 values. Keep them in "
+            "float32, and cast only the parameters.",
+            RuntimeWarning,
+        )
 
 
 def _sum_and_rest(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -137,3 +168,7 @@ def _sum_and_rest(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _moving(stats: RunningStats) -> MovingStats:
     return MovingStats(stats.mean, stats.var)
+
+
+def _applied(stats: RunningStats, center: bool) -> MovingStats:
+    return MovingStats(stats.mean if center else jnp.zeros_like(stats.mean), stats.var)

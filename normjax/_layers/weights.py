@@ -1,7 +1,9 @@
 """The arithmetic of weight norm and spectral norm, as functions of a weight."""
 
 import functools
+import re
 import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +15,13 @@ from normjax._core.array_types import sharded_like
 from normjax._layers.forms import resolve_axes
 from normjax._ops import arguments
 from normjax._problem.operands import statistics_dtype
+
+MATCHING = "the parameters that match variable_filter"
+MATRICES = f"{MATCHING} and have two or more axes, if n_steps is at least 1"
+
+_LINEAR_MAP = re.compile(r"kernel|weight|^w(_|\d*$)", re.IGNORECASE)
+_OFFSET = re.compile(r"bias|scale|^(b|beta|gamma|offset|shift)$", re.IGNORECASE)
+_ADAPTER = re.compile(r"(^|_)lora", re.IGNORECASE)
 
 
 class Spectrum(NamedTuple):
@@ -82,16 +91,18 @@ def spectral_norm(
         u, v = lax.fori_loop(1, n_steps, lambda _, pair: iterate(pair[0]), (u, v))
     sigma = jnp.sum(jnp.sum(v.conj() * weight, rows, keepdims=True) * u).real
     normalized = weight / jnp.where(sigma != 0, sigma, 1).astype(weight.dtype)
+    return normalized.astype(dtype), _stored(spectrum, Spectrum(u.squeeze(rows[1:]), sigma))
 
-    # A u of zeros or NaN would stay so for ever, whatever the weight became.
-    usable = (sigma > 0) & jnp.isfinite(sigma.astype(spectrum.sigma.dtype))
 
-    def stored(old: jax.Array, new: jax.Array) -> jax.Array:
-        new = sharded_like(old, new if jnp.iscomplexobj(new) else new.astype(old.dtype))
-        return lax.stop_gradient(jnp.where(usable, new, old.astype(new.dtype)))
+@jax.jit
+def converged_spectrum(weight: jax.Array, spectrum: Spectrum) -> Spectrum:
+    """Where the power iteration would end. A weight of zeros or NaN leaves `spectrum` as it is.
 
-    found = Spectrum(u.squeeze(rows[1:]), sigma)
-    return normalized.astype(dtype), jax.tree.map(stored, spectrum, found)
+    It comes from an SVD, as an iteration never leaves a `u` that is another singular vector.
+    """
+    whole = sharded_like(jnp.zeros(weight.shape), _widened(weight, weight.dtype))
+    _, values, vectors = jnp.linalg.svd(whole.reshape(-1, whole.shape[-1]), full_matrices=False)
+    return _stored(spectrum, Spectrum(vectors[:1].conj(), values[0]))
 
 
 def has_spectrum(shape: tuple[int, ...], n_steps: int, error_on_non_matrix: bool) -> bool:
@@ -112,8 +123,34 @@ def warn_of_no_weights(wrapper: Any, rule: str) -> None:
     )
 
 
-MATCHING = "the parameters that match variable_filter"
-MATRICES = "the parameters with two or more axes, if n_steps is at least 1"
+def warn_of_unlikely_weights(paths: Iterable[Sequence[object]], example: str) -> None:
+    """Names those of a spectral norm's parameters that do not seem to be a layer's linear map."""
+    names = [tuple(map(str, path)) for path in paths]
+    owners = [name[:-1] for name in names]
+    unlikely = []
+    for name in names:
+        one_of_several = owners.count(name[:-1]) > 1 and not _LINEAR_MAP.search(name[-1])
+        if one_of_several or _OFFSET.search(name[-1]) or any(map(_ADAPTER.search, name)):
+            unlikely.append(".".join(name))
+    if unlikely:
+        arguments.warn(
+            f"SpectralNorm rescales each parameter with two or more axes by itself, here "
+            f"{', '.join(unlikely)} too. That distorts a bias or an adapter's factors, and does "
+            f"not bound the layer's gain. Say which to normalize, as in variable_filter={example}.",
+            UserWarning,
+        )
+
+
+def _stored(spectrum: Spectrum, found: Spectrum) -> Spectrum:
+    """`found`, with the dtypes and sharding of `spectrum`."""
+    # A u of zeros or NaN would stay so for ever, whatever the weight became.
+    usable = (found.sigma > 0) & jnp.isfinite(found.sigma.astype(spectrum.sigma.dtype))
+
+    def stored(old: jax.Array, new: jax.Array) -> jax.Array:
+        new = sharded_like(old, new if jnp.iscomplexobj(new) else new.astype(old.dtype))
+        return lax.stop_gradient(jnp.where(usable, new, old.astype(new.dtype)))
+
+    return jax.tree.map(stored, spectrum, found)
 
 
 def _widened(weight: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -1,5 +1,6 @@
 """Running norm for Linen."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -20,15 +21,28 @@ class RunningNorm(nn.Module):
     A call first pools x into them unless `use_running_average` is true. If neither the constructor
     nor the call sets that, it pools whenever `batch_stats` is mutable. `init` pools nothing.
 
-    >>> import jax, jax.numpy as jnp, normjax.linen
-    >>> layer, batches = normjax.linen.RunningNorm(), jnp.array([[[0.0], [2.0]], [[10.0], [12.0]]])
-    >>> variables = layer.init(jax.random.key(0), batches[0])
-    >>> for x in batches:
-    ...     y, variables = layer.apply(variables, x, mutable=["batch_stats"])
-    >>> print(variables["batch_stats"]["mean"], variables["batch_stats"]["var"])
-    [6.] [26.]
-    >>> print(layer.apply(variables, y, method="inverse").ravel().round())
-    [10. 12.]
+    Attributes:
+        use_running_average: whether calls leave the statistics alone.
+        epsilon: added to the variance.
+        center: with False, it divides by the deviation and subtracts nothing, which keeps a
+            reward's sign.
+        clip: keep the result from `-clip` to `clip`, or None.
+        axis: the axis, or axes, of the features. `()` serves one feature with no axis, a return.
+        axis_name, axis_index_groups: pool across these devices, as in `BatchNorm`.
+        dtype: the result's. The default is x's, or float32 for integers.
+        implementation: `"xla"`, `"cpu"`, `"gpu"`, or `None` for the fastest.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, normjax.linen
+        >>> layer = normjax.linen.RunningNorm()
+        >>> batches = jnp.array([[[0.0], [2.0]], [[10.0], [12.0]]])
+        >>> variables = layer.init(jax.random.key(0), batches[0])
+        >>> for x in batches:
+        ...     y, variables = layer.apply(variables, x, mutable=["batch_stats"])
+        >>> print(variables["batch_stats"]["mean"], variables["batch_stats"]["var"])
+        [6.] [26.]
+        >>> print(layer.apply(variables, y, method="inverse").ravel().round())
+        [10. 12.]
     """
 
     use_running_average: bool | None = None
@@ -39,6 +53,7 @@ class RunningNorm(nn.Module):
     axis_index_groups: IndexGroups | None = None
     dtype: DType | None = None
     implementation: Implementation | None = None
+    center: bool = dataclasses.field(default=True, kw_only=True)
 
     @nn.compact
     def __call__(
@@ -67,10 +82,10 @@ class RunningNorm(nn.Module):
 
     @nn.compact
     def inverse(self, y: Any) -> jax.Array:
-        """`y * sqrt(var + epsilon) + mean`, which undoes a call, clipping aside."""
+        """Undoes a call, clipping aside: `y * sqrt(var + epsilon)`, plus `mean` if it centers."""
         y = as_array(y)
         axes, stats = _declare(self, y)
-        return denormalize(y, stats, axes=axes, epsilon=self.epsilon)
+        return denormalize(y, stats, axes=axes, epsilon=self.epsilon, center=self.center)
 
 
 def _declare(layer: RunningNorm, x: jax.Array) -> tuple[tuple[int, ...], RunningStats]:

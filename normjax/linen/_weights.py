@@ -1,6 +1,7 @@
 """Weight norm and spectral norm for Linen. The functions can run on Flax's wrappers too."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -14,24 +15,38 @@ from normjax._ops import arguments
 
 # True while `bake_weights` runs a model. It is part of every jit's cache key.
 BAKING = jax.make_user_context(False)
+# True while a tool runs a model to bring each spectral norm's `u` up to date with its weight.
+CONVERGING = jax.make_user_context(False)
 # In a wrapper's "params": the wrapped layer's weights are normalized already.
 BAKED = "baked"
+# Ends the name of a weight in a box, such as `nn.Partitioned`.
+_BOXED = "/value"
 
 
 class WeightNorm(nn.WeightNorm):
-    """Weight normalization (Salimans and Kingma 2016, arXiv:1602.07868).
+    """Runs a layer with each weight split into a direction and a learned length.
 
-    It has the arguments and variables of `flax.linen.WeightNorm`. `layer_instance` runs with
-    `scale * w / sqrt(sum(w²) + epsilon)` in place of each parameter w whose path contains a name
-    in `variable_filter`, summed over all axes but `feature_axes`.
+    This is weight normalization (Salimans and Kingma 2016, arXiv:1602.07868), with the arguments
+    and variables of `flax.linen.WeightNorm`. The layer runs with
+    `scale * w / sqrt(sum(w²) + epsilon)` in place of each weight w.
 
-    >>> import jax, jax.numpy as jnp, normjax.linen
-    >>> from flax import linen as nn
-    >>> layer = normjax.linen.WeightNorm(nn.Dense(1))
-    >>> variables = layer.init(jax.random.key(0), jnp.eye(2))
-    >>> variables["params"]["layer_instance"]["kernel"] = jnp.array([[3.0], [4.0]])
-    >>> print(layer.apply(variables, jnp.eye(2)).ravel().round(3))
-    [0.6 0.8]
+    Attributes:
+        layer_instance: the layer to wrap.
+        epsilon: added to the sum of squares.
+        dtype, param_dtype: of the normalized weights, and of the scales.
+        use_scale, scale_init: whether to learn the scales, and their start.
+        feature_axes: the axes of w that are not summed over. None gives one length for all of w.
+        variable_filter: normalize the parameters whose path contains one of these names. The
+            default takes kernels, and None takes all.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, normjax.linen
+        >>> from flax import linen as nn
+        >>> layer = normjax.linen.WeightNorm(nn.Dense(1))
+        >>> variables = layer.init(jax.random.key(0), jnp.eye(2))
+        >>> variables["params"]["layer_instance"]["kernel"] = jnp.array([[3.0], [4.0]])
+        >>> print(layer.apply(variables, jnp.eye(2)).ravel().round(3))
+        [0.6 0.8]
     """
 
     @nn.compact
@@ -41,20 +56,33 @@ class WeightNorm(nn.WeightNorm):
 
 
 class SpectralNorm(nn.SpectralNorm):
-    """Spectral normalization (Miyato et al. 2018, arXiv:1802.05957).
+    """Runs a layer with each weight divided by its largest singular value.
 
-    It has the arguments and variables of `flax.linen.SpectralNorm`. `layer_instance` runs with
-    `w / sigma` in place of each parameter w that has two or more axes. Sigma is w's largest
-    singular value, estimated by `n_steps` of power iteration in each call.
+    This is spectral normalization (Miyato et al. 2018, arXiv:1802.05957), with the arguments and
+    variables of `flax.linen.SpectralNorm`. Each call estimates that value by power iteration.
 
-    >>> import jax, jax.numpy as jnp, normjax.linen
-    >>> from flax import linen as nn
-    >>> layer, x = normjax.linen.SpectralNorm(nn.Dense(2), n_steps=10), jnp.ones(2)
-    >>> variables = layer.init(jax.random.key(0), x, update_stats=False)
-    >>> variables["params"]["layer_instance"]["kernel"] = jnp.diag(jnp.array([4.0, 1.0]))
-    >>> print(layer.apply(variables, x, update_stats=False).round(3))
-    [1.   0.25]
+    Attributes:
+        layer_instance: the layer to wrap.
+        n_steps: the iterations in each call.
+        epsilon: the least length that a vector is divided by.
+        dtype, param_dtype: of the normalized weights, and of the stored `u` and `sigma`.
+        error_on_non_matrix: refuse more than two axes. Otherwise the leading ones count as one.
+        collection_name: where `u` and `sigma` are stored.
+        variable_filter: normalize the parameters whose path contains one of these names, such as
+            `{"kernel"}`. The default takes all that have two or more axes, as Flax does, and `init`
+            warns if one seems to be a bias or an adapter's factor.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, normjax.linen
+        >>> from flax import linen as nn
+        >>> layer, x = normjax.linen.SpectralNorm(nn.Dense(2), n_steps=10), jnp.ones(2)
+        >>> variables = layer.init(jax.random.key(0), x, update_stats=False)
+        >>> variables["params"]["layer_instance"]["kernel"] = jnp.diag(jnp.array([4.0, 1.0]))
+        >>> print(layer.apply(variables, x, update_stats=False).round(3))
+        [1.   0.25]
     """
+
+    variable_filter: Iterable[str] | None = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
     def __call__(self, *args: Any, update_stats: bool, **kwargs: Any) -> Any:
@@ -63,11 +91,9 @@ class SpectralNorm(nn.SpectralNorm):
 
 
 def weight_norm(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-    names = wrapper.variable_filter
-    names = [names] if isinstance(names, str) else names
-
     def normalize(name: str, weight: jax.Array) -> jax.Array | None:
-        if names and not any(each in name for each in names):
+        name = _stored_name(wrapper, "params", name, "scale")
+        if not _matches(wrapper.variable_filter, name):
             return None
         axes, scale = weights.kept_axes(wrapper.feature_axes, weight.shape), None
         if wrapper.use_scale:
@@ -84,16 +110,25 @@ def weight_norm(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def spectral_norm(wrapper: Any, /, *args: Any, update_stats: bool, **kwargs: Any) -> Any:
     collection, stored = wrapper.collection_name, wrapper.param_dtype
+    variable_filter = getattr(wrapper, "variable_filter", None)  # Flax's wrapper has none
+    paths = []
 
     def normalize(name: str, weight: jax.Array) -> jax.Array | None:
+        name = _stored_name(wrapper, collection, name, "u")
+        if not _matches(variable_filter, name):
+            return None
         if not weights.has_spectrum(weight.shape, wrapper.n_steps, wrapper.error_on_non_matrix):
             return None
+        paths.append(name.removesuffix(_BOXED).split("/")[1:])
 
         def draw() -> jax.Array:
             return jax.random.normal(wrapper.make_rng("params"), (1, weight.shape[-1]), stored)
 
         u = wrapper.variable(collection, f"{name}/u", draw)
         sigma = wrapper.variable(collection, f"{name}/sigma", jnp.ones, (), stored)
+        if CONVERGING.value:
+            stale = weights.Spectrum(u.value, sigma.value)
+            u.value, sigma.value = weights.converged_spectrum(weight, stale)
         normalized, spectrum = weights.spectral_norm(
             weight,
             weights.Spectrum(u.value, sigma.value),
@@ -105,7 +140,23 @@ def spectral_norm(wrapper: Any, /, *args: Any, update_stats: bool, **kwargs: Any
             u.value, sigma.value = spectrum
         return normalized
 
-    return _call_normalized(wrapper, normalize, weights.MATRICES, args, kwargs)
+    y = _call_normalized(wrapper, normalize, weights.MATRICES, args, kwargs)
+    if wrapper.is_initializing() and variable_filter is None:
+        weights.warn_of_unlikely_weights(paths, "{'kernel'}")
+    return y
+
+
+def _matches(variable_filter: Iterable[str] | None, name: str) -> bool:
+    wanted = [variable_filter] if isinstance(variable_filter, str) else variable_filter
+    return not wanted or any(each in name for each in wanted)
+
+
+def _stored_name(wrapper: nn.Module, collection: str, name: str, variable: str) -> str:
+    """The weight's name as the wrapper's `variable` has it, were it boxed or unboxed since."""
+    for candidate in (name, name + _BOXED, name.removesuffix(_BOXED)):
+        if wrapper.has_variable(collection, f"{candidate}/{variable}"):
+            return candidate
+    return name
 
 
 def _call_normalized(

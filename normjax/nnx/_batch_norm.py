@@ -134,8 +134,8 @@ def store_state(layer: Any, state: BatchState) -> None:
     _store(layer.var, state.moving.var)
     for name, value in (state.pool or {}).items():
         _store(layer.pool[name], value)
-    if state.updates is not None:  # keeps its own dtype, as half precision could not count
-        layer.updates.set_value(state.updates.reshape(layer.updates.shape))
+    if state.updates is not None:
+        _store_count(layer, state.updates.reshape(layer.updates.shape))
 
 
 def set_pool(layer: BatchNorm, pool: Pool | None) -> None:
@@ -146,6 +146,16 @@ def set_pool(layer: BatchNorm, pool: Pool | None) -> None:
 
 def _with_shape(state: BatchState, shape: tuple[int, ...]) -> BatchState:
     return jax.tree.map(lambda a: a if a.shape == shape else a.reshape(shape), state)
+
+
+def _store_count(layer: Any, updates: jax.Array) -> None:
+    """Keeps the count's dtype, as a `scan` needs, unless it is too narrow to end the warm-up."""
+    narrow = jnp.finfo(layer.updates.dtype)
+    most = 2 ** (narrow.nmant + 1)
+    if narrow.bits < 32 and getattr(layer, "warmup_steps", 0) <= most:
+        # A count that stuck at `most` would go on giving each batch too much weight.
+        updates = jnp.where(updates < most, updates, float(narrow.max)).astype(narrow.dtype)
+    layer.updates.set_value(updates)
 
 
 def _store(variable: nnx.Variable, value: jax.Array) -> None:

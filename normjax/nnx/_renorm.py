@@ -8,8 +8,9 @@ from normjax.nnx._batch_norm import BatchNorm, count_updates
 
 
 class BatchRenorm(BatchNorm):
-    """Batch renormalization (Ioffe 2017, arXiv:1702.03275), with `BatchNorm`'s arguments.
+    """A batch norm for small or correlated batches, which trains on what inference will see.
 
+    This is batch renormalization (Ioffe 2017, arXiv:1702.03275), with `BatchNorm`'s arguments.
     In training, `y = ((x - batch_mean) / batch_std * r + d) * scale + bias`, with
     `r = clip(batch_std / std, 1 / r_max, r_max)` and
     `d = clip((batch_mean - mean) / std, -d_max, d_max)` from the moving statistics before the call.
@@ -18,13 +19,15 @@ class BatchRenorm(BatchNorm):
 
     Args:
         r_max, d_max: the limits of the correction.
-        warmup_steps: act as `BatchNorm` for this many updates of the moving statistics.
+        warmup_steps: act as `BatchNorm` for this many updates of the moving statistics. With
+            `debias` the first is always such, as there are no statistics yet to correct toward.
 
-    >>> import jax.numpy as jnp, normjax.nnx
-    >>> from flax import nnx
-    >>> layer = normjax.nnx.BatchRenorm(1, rngs=nnx.Rngs(0))
-    >>> print(layer(jnp.array([[1.0], [5.0]])).ravel().round(3))
-    [1. 5.]
+    Example:
+        >>> import jax.numpy as jnp, normjax.nnx
+        >>> from flax import nnx
+        >>> layer = normjax.nnx.BatchRenorm(1, rngs=nnx.Rngs(0))
+        >>> print(layer(jnp.array([[1.0], [5.0]])).ravel().round(3))
+        [1. 5.]
     """
 
     _renormalizes = True

@@ -14,7 +14,7 @@ from normjax._layers.running import (
     denormalize,
     starting_value,
 )
-from normjax._ops.arguments import Axes, AxisName, DType, IndexGroups
+from normjax._ops.arguments import Axes, AxisName, DType, IndexGroups, flag
 from normjax._problem.problems import Implementation
 from normjax.nnx._base import fit
 
@@ -27,6 +27,10 @@ class RunningNorm(nnx.Module):
     `count`, which are `nnx.BatchStat` and carry no gradient. After `eval()` it only normalizes.
 
     Args:
+        num_features: the number of channels.
+        epsilon: added to the variance.
+        center: with False, `y = clip(x / sqrt(var + epsilon))`, which keeps a reward's sign. The
+            variance is still the one about the mean.
         clip: keep y from `-clip` to `clip`, or None.
         axis: the axis, or axes, of the features. `()` serves one feature with no axis, a return.
         use_running_average: whether calls leave the statistics alone, as in `BatchNorm`.
@@ -34,23 +38,26 @@ class RunningNorm(nnx.Module):
         dtype: the result's. The default is x's, or float32 for integers.
         implementation: `"xla"`, `"cpu"`, `"gpu"`, or `None` for the fastest.
 
-    >>> import jax.numpy as jnp, normjax.nnx
-    >>> layer = normjax.nnx.RunningNorm(1)
-    >>> for x in jnp.array([[[0.0], [2.0]], [[10.0], [12.0]]]):
-    ...     y = layer(x)
-    >>> print(layer.mean[...], layer.var[...], layer.inverse(y).ravel().round())
-    [6.] [26.] [10. 12.]
+    Example:
+        >>> import jax.numpy as jnp, normjax.nnx
+        >>> layer = normjax.nnx.RunningNorm(1)
+        >>> for x in jnp.array([[[0.0], [2.0]], [[10.0], [12.0]]]):
+        ...     y = layer(x)
+        >>> print(layer.mean[...], layer.var[...], layer.inverse(y).ravel().round())
+        [6.] [26.] [10. 12.]
     """
 
     mean: nnx.BatchStat
     var: nnx.BatchStat
     count: nnx.BatchStat
+    center = True  # for layers that were pickled without it
 
     def __init__(
         self,
         num_features: int,
         *,
         epsilon: float = 1e-8,
+        center: bool = True,
         clip: float | None = None,
         axis: Axes = -1,
         use_running_average: bool = False,
@@ -64,6 +71,7 @@ class RunningNorm(nnx.Module):
             setattr(self, name, nnx.BatchStat(starting_value(name, (num_features,))))
         self.num_features = num_features
         self.epsilon = epsilon
+        self.center = flag("center", center)
         self.clip = clip
         self.axis = axis
         self.use_running_average = use_running_average
@@ -94,9 +102,9 @@ class RunningNorm(nnx.Module):
         return y
 
     def inverse(self, y: Any) -> jax.Array:
-        """`y * sqrt(var + epsilon) + mean`, which undoes a call, clipping aside."""
+        """Undoes a call, clipping aside: `y * sqrt(var + epsilon)`, plus `mean` if it centers."""
         y, axes, stats = self._fitted(y)
-        return denormalize(y, stats, axes=axes, epsilon=self.epsilon)
+        return denormalize(y, stats, axes=axes, epsilon=self.epsilon, center=self.center)
 
     def set_view(self, use_running_average: bool | None = None) -> None:
         """For `nnx.view`.

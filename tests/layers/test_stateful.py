@@ -149,10 +149,52 @@ def test_running_norm_of_single_returns_and_of_bytes():
     assert layer.count[0] == 5
 
 
-def test_running_norm_widens_state_that_was_cast():
-    step, start = as_function(normjax.nnx, "RunningNorm", 1)
-    _, new = jax.eval_shape(step, jax.tree.map(jnp.bfloat16, start), TWO_BATCHES[0])
-    assert {leaf.dtype for leaf in jax.tree.leaves(new)} == {np.dtype("float32")}
+@pytest.mark.parametrize(
+    ("api", "dtype", "steps"),
+    [(normjax.nnx, jnp.bfloat16, 10_000), (normjax.linen, jnp.float16, 20_000)],
+    ids=["nnx", "linen"],
+)
+def test_running_norm_in_half_precision_is_a_carry(api, dtype, steps):
+    """In float16 there are more values than the count can hold."""
+    step, start = as_function(api, "RunningNorm", 2)
+    batches = (sample((steps, 4, 2)) + np.linspace(3, 4, steps)[:, None, None]).astype(dtype)
+    with pytest.warns(RuntimeWarning, match="too narrow for a long run"):
+        _, end = train_on(step, jax.tree.map(dtype, start), batches)
+    exact = batches.reshape(-1, 2).astype(np.float64)
+    np.testing.assert_allclose(np.float64(moving(end)), [exact.mean(0), exact.var(0)], rtol=2**-7)
+
+
+@pytest.mark.filterwarnings("ignore:The moving statistics are")
+def test_a_count_of_updates_in_half_precision_is_a_carry():
+    step, start = as_function(normjax.nnx, "BatchRenorm", 2, debias=True, warmup_steps=200)
+    batches = sample((300, 4, 2)).astype(jnp.bfloat16)
+    ys, end = train_on(step, jax.tree.map(jnp.bfloat16, start), batches)
+    plain = np.abs(np.float64(ys).mean(1)).max(1) < 0.01
+    assert plain[:200].all() and not plain[200:].any()
+    assert (end["batch_stats"]["updates"] >= 300).all()
+
+
+@both
+def test_running_norm_that_does_not_center(api):
+    step, start = as_function(api, "RunningNorm", 1, center=False)
+    ys, end = train_on(step, start, TWO_BATCHES)
+    assert_close([ys[1], *moving(end)], [TWO_BATCHES[1] / 26**0.5, np.full(1, 6), np.full(1, 26)])
+    if api is normjax.linen:
+        x = api.RunningNorm(center=False).apply(end, ys[1], method="inverse")
+    else:
+        layer = api.RunningNorm(1, center=False)
+        nnx.update(layer, end["batch_stats"])
+        x = layer.inverse(ys[1])
+    assert_close(x, TWO_BATCHES[1])
+
+
+@both
+def test_debiased_renorm_has_nothing_to_correct_toward_at_first(api):
+    """Channel 1 gets its first usable batch one step late."""
+    step, start = as_function(api, "BatchRenorm", 2, debias=True)
+    batches = np.float32([[[7, np.nan], [13, 0]], [[10, 7], [16, 13]]])
+    ys, _ = train_on(step, start, batches)
+    assert_close(np.array([ys[0, :, 0], *ys[1].T]), np.array([[-1, 1], [0, 2], [-1, 1]]))
 
 
 @both
@@ -256,6 +298,7 @@ def test_linen_tools_know_the_layers():
         ("BatchRenorm", {}, np.ones((3, 2), np.complex64), "needs real values"),
         ("BatchNorm", {"debias": "yes"}, np.ones((3, 2)), "debias must be True or False"),
         ("RunningNorm", {"clip": (-5, 5)}, np.ones((3, 2)), "clip must be None or one positive"),
+        ("RunningNorm", {"center": "no"}, np.ones((3, 2)), "center must be True or False"),
         ("RunningNorm", {}, np.ones((3, 5)), r"\(3, 5\)"),
     ],
 )

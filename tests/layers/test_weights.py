@@ -1,5 +1,8 @@
 """WeightNorm and SpectralNorm, against PyTorch, Flax's Linen layers and float64."""
 
+import pickle
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,12 +10,14 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import linen as nn
-from flax import nnx
+from flax import nnx, serialization
 from jax.sharding import PartitionSpec as P
 
 import normjax.linen
 import normjax.nnx
 import normjax.optim
+from normjax.linen._weights import CONVERGING
+from normjax.nnx._weights import converge_spectra
 
 from .helpers import KEY, arrays, assert_close, assert_same, sample
 
@@ -190,6 +195,139 @@ def test_nnx_bakes_stacks_and_spares_other_users_of_the_weight(name, options):
     assert_close(run(baked)[0], X @ linear.kernel[...] + linear.bias[:, None])
 
 
+class Gain(nnx.Module):
+    def __init__(self):
+        self.kernel = nnx.Param(jnp.eye(4))
+
+    def __call__(self, inputs, gain=1):
+        return gain * inputs @ self.kernel[...]
+
+
+def test_inputs_reach_the_layer_or_are_refused():
+    spectral, weight = wrapped("SpectralNorm", layer=Gain()), wrapped("WeightNorm", layer=Gain())
+    for second in (0.5, 1, np.ones(4), jnp.float32(1)):
+        with pytest.raises(TypeError, match="second argument is update_stats"):
+            spectral(X, second)
+    for y in (spectral(X, np.False_, gain=2), spectral(x=X, gain=2)):
+        assert_close(y, 2 * X)
+    for y in (weight(X, 2), weight(x=X, gain=2), weight(inputs=X, gain=2)):
+        assert_close(y, 2 * X)
+    one_input = wrapped("SpectralNorm")
+    assert_same(one_input(X, update_stats=0), one_input(X, False))
+
+
+@pytest.mark.parametrize("api", [normjax.nnx, normjax.linen], ids=["nnx", "linen"])
+def test_spectral_norm_warns_of_a_bias_and_takes_a_filter(api):
+    def bias_in_use(**options):
+        small, x = nn.initializers.constant(0.001), np.zeros(4, np.float32)
+        if api is normjax.nnx:
+            layer = nnx.LinearGeneral(4, (2, 3), bias_init=small, rngs=nnx.Rngs(0))
+            return wrapped("SpectralNorm", layer=layer, **options)(x)
+        module = api.SpectralNorm(nn.DenseGeneral((2, 3), bias_init=small), **options)
+        return module.apply(module.init(KEY, x, update_stats=False), x, update_stats=False)
+
+    with pytest.warns(UserWarning, match="here bias too"):
+        assert_close(bias_in_use(), np.full((2, 3), 6**-0.5))
+    kernels = nnx.PathContains("kernel") if api is normjax.nnx else {"kernel"}
+    with warnings.catch_warnings(action="error"):
+        assert_close(bias_in_use(variable_filter=kernels), np.full((2, 3), 0.001), 1e-8)
+
+
+def test_spectral_norm_warns_of_an_adapters_factors():
+    lora = nnx.LoRALinear(4, 3, lora_rank=2, rngs=nnx.Rngs(0))
+    with pytest.warns(UserWarning, match="here lora.lora_a, lora.lora_b too"):
+        wrapped("SpectralNorm", layer=lora)
+    layer = wrapped("SpectralNorm", layer=lora, variable_filter=nnx.Not(nnx.LoRAParam))
+    assert set(layer.batch_stats) == {("kernel", "u"), ("kernel", "sigma")}
+    own = Gain()
+    own.down, own.up = nnx.Param(jnp.ones((4, 1))), nnx.Param(jnp.ones((1, 4)))
+    with pytest.warns(UserWarning, match="here down, up too"):
+        wrapped("SpectralNorm", layer=own)
+
+
+def test_converging_leaves_a_u_that_is_another_singular_vector():
+    kernel, stale = np.float32([[4, 0], [0, 2]]), np.float32([[0, 1]])
+    for api in (nnx, normjax.nnx):
+        layer = wrapped("SpectralNorm", api, nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+        layer.layer_instance.kernel[...], layer.batch_stats["kernel", "u"][...] = kernel, stale
+        converge_spectra(nnx.Sequential(layer))
+        assert_close(layer(np.eye(2)), kernel / 4)
+
+    module, x = normjax.linen.SpectralNorm(nn.Dense(2)), np.eye(2, dtype=np.float32)
+    variables = module.init(KEY, x, update_stats=False)
+    variables["params"]["layer_instance"]["kernel"] = kernel
+    variables["batch_stats"]["layer_instance/kernel/u"] = stale
+    with CONVERGING(True):
+        variables |= module.apply(variables, x, update_stats=False, mutable=["batch_stats"])[1]
+    assert_close(module.apply(variables, x, update_stats=False), kernel / 4)
+
+
+def test_converging_a_stack_inside_another_wrapper():
+    graphdef, state = nnx.split(wrapped("WeightNorm", layer=wrapped("SpectralNorm")))
+    layers = nnx.merge(graphdef, jax.tree.map(lambda a: np.stack([a, a**2 - 2]), state))
+    converge_spectra(layers)
+    maps = nnx.vmap(lambda layer: layer(np.eye(4)) - layer(np.zeros(4)))(layers)
+    assert_close(np.linalg.norm(maps, 2, axis=(1, 2)), np.ones(2))
+
+
+@pytest.mark.parametrize("api", [nnx, normjax.nnx], ids=["converted", "ours"])
+def test_pure_dicts_restore_with_no_target(api, tmp_path):
+    def build(change):
+        block = nnx.Sequential(wrapped("SpectralNorm", api))
+        model = normjax.nnx.convert(wrapped("WeightNorm", api, block))
+        nnx.update(model, jax.tree.map(change, nnx.state(model)))
+        model.eval()
+        return model
+
+    saved = build(jnp.cos)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", arrays(saved))
+        checkpointer.wait_until_finished()
+        from_orbax = checkpointer.restore(tmp_path / "state")
+    for restored in (
+        from_orbax,
+        serialization.msgpack_restore(serialization.to_bytes(arrays(saved))),
+    ):
+        graphdef, state = nnx.split(build(jnp.exp))
+        nnx.replace_by_pure_dict(state, restored)
+        assert_same(arrays(nnx.merge(graphdef, state)), arrays(saved))
+    assert_same(call(nnx.merge(graphdef, state), X), call(saved, X))
+
+
+@wrappers
+@pytest.mark.parametrize("depth", [2, 11])
+def test_states_with_tuples_as_keys_load(name, depth):
+    """Flax's wrappers have them. At depth 11 their text would sort in another order."""
+
+    def build(api):
+        layers = (nnx.Linear(4, 4, kernel_init=mixed, rngs=nnx.Rngs(0)) for _ in range(depth))
+        return wrapped(name, api, nnx.Sequential(*layers))
+
+    leaves, tree = jax.tree.flatten(arrays(build(nnx)))
+    stored = tree.unflatten(leaf + number for number, leaf in enumerate(leaves))
+    updated = build(normjax.nnx)
+    merged = nnx.merge(nnx.graphdef(updated), stored)
+    nnx.update(updated, pickle.loads(pickle.dumps(stored)))
+    own = "scales" if name == "WeightNorm" else "batch_stats"
+    for model in (updated, merged):
+        assert_same({path: v[...] for path, v in getattr(model, own).items()}, stored[own])
+
+
+@wrappers
+def test_linen_runs_after_unboxing_or_boxing(name):
+    mode = {"update_stats": False} if name == "SpectralNorm" else {}
+    boxed, plain = (
+        getattr(normjax.linen, name)(nn.Dense(3, kernel_init=init))
+        for init in (nn.with_partitioning(mixed, (None, "i")), mixed)
+    )
+    variables = boxed.init(KEY, X, **mode)
+    expected = boxed.apply(variables, X, **mode)
+    assert_same(boxed.apply(nn.unbox(variables), X, **mode), expected)
+    reboxed = plain.init(KEY, X, **mode)
+    reboxed["params"]["layer_instance"] = variables["params"]["layer_instance"]
+    assert_close(boxed.apply(reboxed, X, **mode), expected)
+
+
 class Model(nn.Module):
     """Wrappers in a scan, around a block, inside one another, and called twice."""
 
@@ -261,7 +399,7 @@ def test_weight_decay_spares_the_scales_alone():
     layer = wrapped("WeightNorm")
     assert normjax.optim.weight_decay_mask(layer)(arrays(layer)) == {
         "layer_instance": {"bias": True, "kernel": True},
-        "scales": {("kernel",): False},
+        "scales": {"('kernel',)": False},
     }
     module = normjax.linen.WeightNorm(nn.Dense(3))
     params = jax.eval_shape(module.init, KEY, X)["params"]
