@@ -74,8 +74,9 @@ $(VENV)/.kernels: $(SOURCES) | $(BIN)/python
 	PIP_NO_COMPILE=0 $(INSTALL) --verbose --no-deps --editable .
 	touch $@
 
+# The demo reads no CSV, and writes no logs for TensorBoard.
 $(VENV)/.demo: pyproject.toml | $(BIN)/python
-	$(INSTALL) --no-compile $(filter-out tensorboardX,$(call requirements,experiments)) $(PINS)
+	$(INSTALL) --no-compile $(filter-out 'pandas% tensorboardX,$(call requirements,experiments)) $(PINS)
 	touch $@
 
 $(VENV)/.docs: pyproject.toml | $(BIN)/python
