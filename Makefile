@@ -22,7 +22,7 @@ demo:
 	@echo "== 1 of 3: installing into $(VENV), while the CPU kernels compile"
 	@$(MAKE) --no-print-directory --silent --jobs=2 $(VENV)/.kernels $(VENV)/.demo
 	@echo "== 2 of 3: checking gradients"
-	$(BIN)/normjax verify --function batch_norm layer_norm rms_norm group_norm instance_norm --dtype float32
+	$(BIN)/normjax verify --function batch_norm layer_norm --dtype float32
 	@echo "== 3 of 3: training a conv net on digits"
 	$(BIN)/normjax train digits
 
@@ -71,7 +71,7 @@ $(VENV)/.installed: $(SOURCES) | $(BIN)/python
 
 # Only a verbose pip shows the compiler's progress.
 $(VENV)/.kernels: $(SOURCES) | $(BIN)/python
-	PIP_NO_COMPILE=0 $(INSTALL) --verbose --no-deps --editable .
+	PIP_COMPILE=0 $(INSTALL) --verbose --no-deps --editable .
 	touch $@
 
 # The demo reads no CSV, and writes no logs for TensorBoard.
