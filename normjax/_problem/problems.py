@@ -85,7 +85,7 @@ class Norm(Problem):
     # Leaves out normjax's three conventions, for a norm that a model spells out itself. So a NaN
     # outside the mask is not read as 0, an empty set has variance 0 and not 1, and a variance that
     # overflows stays infinite, which scales its set to 0, and does not become NaN.
-    as_written: bool = dataclasses.field(default=False, metadata=_HINT)
+    as_written: bool = False
     # Devices that share a set may each have another epsilon. No back end sees this option.
     epsilon_may_differ: bool = False
 

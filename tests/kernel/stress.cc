@@ -175,7 +175,8 @@ bool CheckNorm(bool large) {
   Index options = generator();
   const Index streams = !base.mask && !Below(2) ? Below(2) ? 1 << kGate : 1 + Below(15) : 0;
   if (streams) options &= ~1, base.gate_first = streams >> kGate && Below(2);
-  const auto stream = Values(elements);
+  const auto stream = Values(elements), input_bias = Values(parameters);
+  const bool has_input_bias = !base.mask && !base.gate_first && !(options & 8) && Below(2);
 
   return Check([&](Run& run) {
     NormCall call = base;
@@ -186,7 +187,9 @@ bool CheckNorm(bool large) {
     for (int i = 0; i < kStreams; ++i) {
       if (streams >> i & 1) call.streams[i] = run.In(run.type, i % 2 ? stream : extra);
     }
+    if (has_input_bias) call.input_bias = run.In(run.wide(), input_bias);
     NormCall back = call;
+    if (has_input_bias && options >> 16 & 3) back.dinput_bias = run.Out(run.wide(), parameters);
     for (int i = 0; i < kStreams; ++i) {
       if (streams >> i & options >> (12 + i) & 1) back.dstreams[i] = run.Out(run.type, elements);
     }

@@ -2,17 +2,22 @@
 
 import itertools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from normjax._backends import cpu
-from normjax._backends.cpu import layout, library, norm, response
+from normjax._backends.cpu import layout, norm, response
 from normjax._problem.operands import Cotangents, Operands
 from normjax._problem.problems import Norm, Response
+from tests.kernel.helpers import (
+    assert_close,
+    axes_of,
+    in_each_variant,
+    needs_kernel,
+    parameter_shape,
+)
 
-pytestmark = pytest.mark.skipif(bool(cpu.unavailable()), reason="needs the kernel library")
+pytestmark = needs_kernel
 
 # Each letter is an axis: r is reduced, k is kept, and a capital has parameters along it.
 NORMS = [
@@ -43,26 +48,6 @@ NORMS = [
 ]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def best_variant_afterwards():
-    yield
-    library.select(library.instruction_sets()[0])
-
-
-def in_each_variant(function, *args):
-    compiled = jax.jit(function)
-    for name in library.instruction_sets():
-        library.select(name)
-        yield jax.block_until_ready(compiled(*args))
-
-
-def assert_close(found, expected, dtype=np.float32):
-    rounding = 0 if dtype == np.float32 else float(jnp.finfo(dtype).eps)
-    size = np.sqrt(np.mean(expected**2))
-    found = np.asarray(found, np.float64)
-    np.testing.assert_allclose(found, expected, rtol=1e-5 + rounding, atol=1e-5 * max(size, 1))
-
-
 def norm_in_float64(x, scale, bias, mask, dy, axes):
     def total(values, over=axes):
         return values.sum(over, keepdims=True)
@@ -83,15 +68,12 @@ def test_norm(case, masked):
     pattern, shape = NORMS[case]
     rng = np.random.default_rng([case, masked])
     dtype = (np.float32, jnp.bfloat16, np.float32, np.float16)[(case + masked) % 4]
-    axes = tuple(axis for axis, letter in enumerate(pattern) if letter in "rR")
-    parameter_shape = [
-        n if letter.isupper() else 1 for letter, n in zip(pattern, shape, strict=True)
-    ]
+    axes = axes_of(pattern)
     x = (
         rng.normal(size=shape) + 9 * rng.integers(2, size=shape[:1] + (1,) * (len(shape) - 1))
     ).astype(dtype)
     dy = rng.normal(size=shape).astype(dtype)
-    scale, bias = rng.normal(size=(2, *parameter_shape)).astype(np.float32)
+    scale, bias = rng.normal(size=(2, *parameter_shape(pattern, shape))).astype(np.float32)
     mask = rng.random([n if rng.random() < 0.6 else 1 for n in shape]) < 0.8 if masked else None
     problem = Norm(axes, np.dtype(dtype), returns_moments=True)
 
@@ -111,9 +93,8 @@ def test_norm(case, masked):
 
 def test_only_the_last_pattern_is_transposed():
     for index, (pattern, shape) in enumerate(NORMS):
-        axes = tuple(axis for axis, letter in enumerate(pattern) if letter in "rR")
-        parameters = tuple(n if c.isupper() else 1 for c, n in zip(pattern, shape, strict=True))
-        assert layout.plan(shape, axes, parameters).transposes == (index == len(NORMS) - 1)
+        planned = layout.plan(shape, axes_of(pattern), parameter_shape(pattern, shape))
+        assert planned.transposes == (index == len(NORMS) - 1)
 
 
 def window_sum(values, axes, before, after):

@@ -12,11 +12,10 @@ import numpy as np
 import pytest
 
 import normjax
-from normjax._backends import cpu
+from tests.kernel.helpers import needs_kernel
 
 OPTIMIZED = True  # see tests/compiling.py
 
-needs_kernel = pytest.mark.skipif(bool(cpu.unavailable()), reason="needs the kernel library")
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process interfaces")
 
 DIGEST = """

@@ -42,19 +42,25 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-# GCC 12 crashes in its straight-line vectorizer on the AVX-512 variant, which has no need of it.
-set(CMAKE_CXX_FLAGS_RELEASE "-O2 -ftree-vectorize -fno-tree-slp-vectorize -DNDEBUG")
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 # Contraction stays off, so that the backward pass recomputes the forward pass's very bits.
 add_compile_options(-Wall -Wno-psabi -ffp-contract=off -fno-math-errno -fno-trapping-math)
 
 add_library(normjax_cpu MODULE src/handlers.cc src/workers.cc)
 set_target_properties(normjax_cpu PROPERTIES PREFIX "lib" SUFFIX ".so")
+set_target_properties(normjax_cpu PROPERTIES UNITY_BUILD ON)  # reads XLA's headers once
 target_include_directories(normjax_cpu SYSTEM PRIVATE ${XLA_INCLUDE_DIR})
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # The loops are written in vectors, so -O2 would only take longer. Of its options, these vectorize
+  # the arithmetic between the loops, and add the `vzeroupper` that Intel's processors need.
+  set(KERNEL_OPTIONS -O1 -fstrict-aliasing -ftree-loop-vectorize -fexpensive-optimizations)
+endif()
 
 function(add_variant name)
   add_library(${name} OBJECT src/kernels.cc)
   target_compile_definitions(${name} PRIVATE NORMJAX_VARIANT=${name})
-  target_compile_options(${name} PRIVATE ${ARGN})
+  target_compile_options(${name} PRIVATE ${KERNEL_OPTIONS} ${ARGN})
   target_link_libraries(normjax_cpu PRIVATE ${name})
 endfunction()
 

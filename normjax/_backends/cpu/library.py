@@ -19,6 +19,8 @@ from normjax._jax.interfaces import private
 
 _TARGETS = ("forward", "backward", "response_forward", "response_backward")
 
+ArrayType = tuple[tuple[int, ...], np.dtype]  # a shape and a dtype
+
 
 class _Loaded(NamedTuple):
     library: Any = None
@@ -100,9 +102,9 @@ def operation_count(source: jax.Array, each: int) -> list[jax.Array]:
 
 
 def call(
-    target: str, arrays: Sequence[jax.Array], results: Sequence[Any], **attributes: Any
+    target: str, arrays: Sequence[jax.Array], results: Sequence[ArrayType], **attributes: Any
 ) -> Sequence[jax.Array]:
-    """Calls a kernel. `results` holds a shape and a dtype for each."""
+    """Calls a kernel."""
     arrays = varying.alike(arrays)
     extra = varying.options_like(arrays[0])
     types = [jax.ShapeDtypeStruct(shape, dtype, **extra) for shape, dtype in results]

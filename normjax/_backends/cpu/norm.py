@@ -1,8 +1,8 @@
 """Calls the norm kernels: once for each pass, or twice with a sum over devices between."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from normjax._backends.cpu import library
 from normjax._backends.cpu.layout import GROUPS, SAMPLES, Layout, plan
 from normjax._backends.registry import Passes
 from normjax._backends.xla.devices import pool_over_devices, sum_over_devices
-from normjax._backends.xla.moments import pool
+from normjax._backends.xla.moments import overflow_guard, pool
 from normjax._backends.xla.sums import sum_along
 from normjax._problem.operands import (
     Cotangents,
@@ -21,40 +21,86 @@ from normjax._problem.operands import (
     Operands,
     Results,
     Wanted,
-    only_wanted,
     statistics_dtype,
 )
 from normjax._problem.problems import Norm
+from normjax._problem.steps import round_to
 
-_ACTIVATIONS = (None, "relu", "silu", "gelu")
 _ACCEPTED = (
-    *("center", "unit_length", "axis_names", "axis_index_groups", "returns_moments"),
+    *("center", "unit_length", "axis_names", "axis_index_groups", "returns_moments", "as_written"),
     *("epsilon", "mask", "moments", "residual", "scale", "bias", "activation"),
 )
-_STREAMS = ("modulation_scale", "modulation_shift", "shortcut", "gate")  # as in src/calls.h
+_PARAMETERS = ("scale", "bias", "input_bias")
+
+# These two are in the order of src/calls.h. A stream is a step's operand that has x's type.
+_ACTIVATIONS = (None, "relu", "silu", "gelu", "jax_relu")
+_STREAMS = ("modulation_scale", "modulation_shift", "shortcut", "gate")
+
+# The optional buffers, in the order of src/handlers.cc. A result's name begins with "new".
+_SUMS = ("sum_g", "sum_g_whitened")
+_FIRST_BUFFERS = ("epsilon", "scale", "bias", "mask", *Moments._fields)
+_LAST_BUFFERS = (*_STREAMS, *(f"new {name}" for name in _STREAMS), "input_bias", "new input_bias")
+_BUFFERS = {
+    "forward": (
+        *_FIRST_BUFFERS,
+        *("residual", "new y", "new total", "new count", "new shift", "new offset", "new var"),
+        *_LAST_BUFFERS,
+    ),
+    "backward": (
+        *_FIRST_BUFFERS,
+        *("dy", "dtotal", *_SUMS, "new x", "new scale", "new bias"),
+        *(f"new {name}" for name in _SUMS),
+        *_LAST_BUFFERS,
+    ),
+}
+
+Arrays = dict[str, jax.Array]
+_Value = TypeVar("_Value")
 
 
-def accepts(problem: Norm, operands: Operands) -> tuple[str, ...]:
+def accepts(problem: Norm, operands: Operands) -> list[str]:
+    accepted = list(_ACCEPTED)
+    if _takes_input_bias(problem, operands):
+        accepted.append("input_bias")
+    else:
+        operands = operands._replace(input_bias=None)
+    if _takes_streams(problem, operands):
+        accepted += [*_STREAMS, "gate_before", "rounding"]
+    return accepted
+
+
+def _takes_input_bias(problem: Norm, operands: Operands) -> bool:
+    """It is packed like a scale, which must not cost a copy that the call would not make anyway."""
+    if operands.input_bias is None:
+        return False
+    without = _plan(problem, operands._replace(input_bias=None)).layout
+    return _copies(without) or not _copies(_plan(problem, operands).layout)
+
+
+def _takes_streams(problem: Norm, operands: Operands) -> bool:
+    """All of these steps or none, since one that ran outside would change the others' dtypes."""
     x = operands.x
-    streams = [getattr(operands, name) for name in (*_STREAMS, "gate_before")]
-    if problem.rounding is None and all(each is None for each in streams):
-        return _ACCEPTED
-    # All of these steps or none, since one that ran outside would change the others' dtypes.
-    alike = all(each is None or (each.shape, each.dtype) == (x.shape, x.dtype) for each in streams)
-    rounds = problem.rounding is None or (
-        problem.rounding == x.dtype and _plan(problem, operands)[0].elementwise
-    )
-    fits = alike and rounds and operands.mask is None and problem.dtype == x.dtype
-    return (*_ACCEPTED, *_STREAMS, "gate_before", "rounding") if fits else _ACCEPTED
+    if operands.mask is not None or problem.dtype != x.dtype:
+        return False
+    for name in (*_STREAMS, "gate_before"):
+        stream = getattr(operands, name)
+        if stream is not None and (stream.shape, stream.dtype) != (x.shape, x.dtype):
+            return False
+    if problem.rounding is None:
+        return True
+    return problem.rounding == x.dtype and _plan(problem, operands).layout.elementwise
 
 
-def _plan(problem: Norm, operands: Operands) -> tuple[Layout, tuple[int, ...]]:
-    """The layout, and the reduced axes that it keeps apart, to be pooled between two kernels.
+class _Plan(NamedTuple):
+    layout: Layout
+    # Reduced axes that the layout treats as kept, to be pooled between two kernels. That spares a
+    # copy where parameters vary by sample and statistics do not.
+    parts: tuple[int, ...] = ()
 
-    Those spare a copy where parameters vary by sample and statistics do not.
-    """
+
+def _plan(problem: Norm, operands: Operands) -> _Plan:
     shape = operands.x.shape
-    parameters = [operands.scale, operands.bias, *operands.small_modulation]
+    parameters = [operands.scale, operands.bias, operands.input_bias, *operands.small_modulation]
     shapes = [each.shape for each in parameters if each is not None]
     varying = jnp.broadcast_shapes(*shapes) if shapes else None
     layout = plan(shape, problem.axes, varying)
@@ -62,8 +108,8 @@ def _plan(problem: Norm, operands: Operands) -> tuple[Layout, tuple[int, ...]]:
         parts = tuple(axis for axis in problem.axes if varying[axis] != 1)
         apart = plan(shape, tuple(a for a in problem.axes if a not in parts), varying)
         if parts != problem.axes and not _copies(apart):
-            return apart, parts
-    return layout, ()
+            return _Plan(apart, parts)
+    return _Plan(layout)
 
 
 def _copies(layout: Layout) -> bool:
@@ -72,7 +118,7 @@ def _copies(layout: Layout) -> bool:
 
 
 def is_slow(problem: Norm, operands: Operands) -> bool:
-    layout, _ = _plan(problem, operands)
+    layout = _plan(problem, operands._replace(input_bias=None)).layout
     # With constant statistics a norm is elementwise, and XLA fuses it into its neighbours. Its
     # loop keeps up with memory only in full precision, along a last axis of enough channels, and
     # with one array to read.
@@ -84,23 +130,28 @@ def is_slow(problem: Norm, operands: Operands) -> bool:
 def forward(problem: Norm, operands: Operands) -> Results:
     kernel = _Kernel(problem, operands)
     layout = kernel.layout
-    residual = None if operands.residual is None else layout.arrange(operands.residual)
+    given: Arrays = {}
+    results: list[str] = []
+    if operands.residual is not None:
+        given["residual"] = layout.arrange(operands.residual)
+        results.append("total")
+
     if kernel.pools:
-        _, total, local = kernel.forward(None, residual, y=False, moments=True)
-        moments = kernel.pool(local)
-        if total is not None:
-            kernel.x = total
-        y, _, _ = kernel.forward(moments, None, y=True, moments=False)
+        found = kernel.forward(given, [*results, *Moments._fields])
+        found |= kernel.pooled_moments(found)
+        kernel.x = found.get("total", kernel.x)
+        found |= kernel.forward(_picked(found, Moments._fields), ["y"])
     else:
-        given = (
-            None if operands.moments is None else Moments(*map(layout.pack_sets, operands.moments))
-        )
-        y, total, moments = kernel.forward(given, residual, y=True, moments=problem.returns_moments)
-    return Results(
-        layout.restore(y).astype(problem.dtype),
-        None if total is None else layout.restore(total),
-        Moments(*map(kernel.of_sets, moments)) if problem.returns_moments else None,
-    )
+        given |= kernel.packed_moments(operands.moments)
+        if problem.returns_moments:
+            results += Moments._fields
+        found = given | kernel.forward(given, ["y", *results])
+
+    total = layout.restore(found["total"]) if "total" in found else None
+    moments = None
+    if problem.returns_moments:
+        moments = Moments(*(kernel.of_sets(found[name]) for name in Moments._fields))
+    return Results(layout.restore(found["y"]).astype(problem.dtype), total, moments)
 
 
 def backward(
@@ -112,148 +163,151 @@ def backward(
 ) -> Gradients:
     kernel = _Kernel(problem, operands)
     layout = kernel.layout
-    known = operands.moments or saved
-    moments = None if known is None else Moments(*map(layout.pack_sets, known))
-    dy = layout.arrange(cotangents.y.astype(kernel.y_dtype))
-    dtotal = None if cotangents.total is None else layout.arrange(cotangents.total)
-    if kernel.pools and moments is None:
-        moments = kernel.pool(kernel.forward(None, None, y=False, moments=True)[2])
-    if kernel.pools and wanted & {"x", "gate_before"}:
+    given = kernel.packed_moments(operands.moments or saved)
+    if kernel.pools and not given:
+        given = kernel.pooled_moments(kernel.forward({}, Moments._fields))
+    given["dy"] = layout.arrange(cotangents.y.astype(kernel.y_dtype))
+
+    # The kernels have one gate, and a flag for where it acts.
+    buffers = {name: "gate" if name == "gate_before" else name for name in sorted(wanted)}
+    found: Arrays = {}
+    if kernel.pools and wanted & {"x", "gate_before", "input_bias"}:
         # Channel parameters get their gradients with the sums, and elementwise ones with dx.
-        early = frozenset() if layout.elementwise else wanted & {"scale", "bias"}
-        found, sums = kernel.backward(moments, dy, None, None, early, sums=True)
-        pooled = kernel.add_up(sums)
-        found |= kernel.backward(moments, dy, dtotal, pooled, wanted - early)[0]
-    else:
-        found, _ = kernel.backward(moments, dy, dtotal, None, wanted)
-    return {
-        name: layout.unpack_gradient(gradient, getattr(operands, name).shape)
-        if name in ("scale", "bias")
-        else layout.restore(gradient)
-        for name, gradient in found.items()
-    }
+        early = [] if layout.elementwise else sorted(wanted & {"scale", "bias"})
+        found = kernel.backward(given, [*early, *_SUMS])
+        given |= kernel.pooled_sums(found)
+    if cotangents.total is not None:
+        given["dtotal"] = layout.arrange(cotangents.total)
+    found |= kernel.backward(given, [name for name in buffers.values() if name not in found])
+
+    gradients = {}
+    for name, buffer in buffers.items():
+        if name in _PARAMETERS:
+            gradients[name] = layout.unpack_gradient(found[buffer], getattr(operands, name).shape)
+        else:
+            gradients[name] = layout.restore(found[buffer])
+    return gradients
 
 
 PASSES = Passes(forward, backward, accepts, lambda _, given: library.decline(given.x), is_slow)
 
 
 class _Kernel:
-    """The two entry points, on packed arrays. The order of buffers is that in src/handlers.cc."""
+    """The two entry points. They take and return packed arrays, by their names in `_BUFFERS`."""
 
     def __init__(self, problem: Norm, operands: Operands) -> None:
         assert operands.epsilon is not None
         layout, self.parts = _plan(problem, operands)
         self.problem, self.layout = problem, layout
-        self.pools = operands.moments is None and bool(problem.axis_names or self.parts)
-        gate = "gate" if operands.gate_before is None else "gate_before"
-        streams = {name: getattr(operands, name) for name in (*_STREAMS[:-1], gate)}
-        self.streams = {n: None if a is None else layout.arrange(a) for n, a in streams.items()}
+        self.constant_moments = operands.moments is not None
+        self.pools = not self.constant_moments and bool(problem.axis_names or self.parts)
         self.x = layout.arrange(operands.x)
         self.wide = statistics_dtype(self.x.dtype)
         converts = problem.dtype == self.x.dtype or self.wide in (problem.dtype, self.x.dtype)
         self.y_dtype = problem.dtype if converts else self.wide
-        self.per_set = ((layout.size(SAMPLES), 1, 1, layout.size(GROUPS), 1, 1), self.wide)
+
         epsilon_per_set = operands.epsilon.size != 1
-        self.epsilon = layout.pack_sets(operands.epsilon) if epsilon_per_set else operands.epsilon
-        self.parameters = [
-            None if each is None else layout.pack_parameter(each)
-            for each in (operands.scale, operands.bias)
-        ]
-        self.mask = None if operands.mask is None else layout.pack_mask(operands.mask)
-        self.activation = _ACTIVATIONS.index(problem.activation)
-        self.flags = (
+        self.flags = (  # in the order of src/handlers.cc
             problem.center,
             problem.unit_length,
-            operands.moments is not None,
+            self.constant_moments,
             layout.elementwise,
             SAMPLES in layout.parameter_slots,
             epsilon_per_set,
             problem.rounding is not None,
             operands.gate_before is not None,
+            problem.as_written,
         )
 
-    def pool(self, local: Moments) -> Moments:
-        """The moments of whole sets, from those of this kernel's parts of them."""
-        moments = Moments(*map(self.layout.unpack_sets, local))
-        if self.parts:
-            moments = pool(moments, self._sum_over_parts)
-        return Moments(*map(self.layout.pack_sets, pool_over_devices(self.problem, moments)))
+        if operands.gate_before is not None:
+            operands = operands._replace(gate=operands.gate_before)
+        if operands.input_bias is not None:
+            rounded = round_to(operands.input_bias.astype(self.wide), self.x.dtype)
+            operands = operands._replace(input_bias=rounded)
+        packers = dict.fromkeys(_PARAMETERS, layout.pack_parameter)
+        packers |= dict.fromkeys(_STREAMS, layout.arrange)
+        packers["mask"] = layout.pack_mask
+        packers["epsilon"] = layout.pack_sets if epsilon_per_set else jnp.asarray
+        self.operands: Arrays = {}
+        for name, pack in packers.items():
+            if getattr(operands, name) is not None:
+                self.operands[name] = pack(getattr(operands, name))
 
-    def add_up(self, local: Sequence[jax.Array]) -> list[jax.Array]:
-        sums = tuple(map(self.layout.unpack_sets, local))
-        sums = self._sum_over_parts(sums) if self.parts else sums
-        return [*map(self.layout.pack_sets, sum_over_devices(self.problem, sums))]
+    def packed_moments(self, moments: Moments | None) -> Arrays:
+        if moments is None:
+            return {}
+        return {name: self.layout.pack_sets(array) for name, array in moments._asdict().items()}
+
+    def pooled_moments(self, local: Arrays) -> Arrays:
+        """The moments of whole sets, from those of this kernel's parts of them."""
+        moments = Moments(*(self.layout.unpack_sets(local[name]) for name in Moments._fields))
+        if self.parts:
+            moments = pool(moments, self._sum_over_parts, overflow_guard(self.problem))
+        return self.packed_moments(pool_over_devices(self.problem, moments))
+
+    def pooled_sums(self, local: Arrays) -> Arrays:
+        sums = tuple(self.layout.unpack_sets(local[name]) for name in _SUMS)
+        if self.parts:
+            sums = self._sum_over_parts(sums)
+        sums = sum_over_devices(self.problem, sums)
+        return dict(zip(_SUMS, map(self.layout.pack_sets, sums), strict=True))
 
     def of_sets(self, packed: jax.Array) -> jax.Array:
+        """One value for each set, from an array that repeats it for each of the set's parts."""
         array = self.layout.unpack_sets(packed)
         return array[tuple(slice(1 if a in self.parts else None) for a in range(array.ndim))]
 
     def _sum_over_parts(self, values: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         return tuple(sum_along(each, self.parts) for each in values)
 
-    def forward(
-        self, given: Moments | None, residual: jax.Array | None, *, y: bool, moments: bool
-    ) -> tuple[Any, Any, Moments]:
-        results = [
-            (self.x.shape, self.y_dtype) if y else None,
-            None if residual is None else (self.x.shape, self.x.dtype),
-            *[self.per_set if moments else None] * 4,
-        ]
-        found = self._call("forward", given, [residual], results, [], self.x)
-        return found[0], found[1], Moments(*found[2:])
+    def forward(self, given: Arrays, results: Sequence[str]) -> Arrays:
+        return self._call("forward", given, results, self.x)
 
-    def backward(
-        self,
-        moments: Moments | None,
-        dy: jax.Array,
-        dtotal: jax.Array | None,
-        given: Sequence[jax.Array] | None,
-        wanted: Wanted,
-        sums: bool = False,
-    ) -> tuple[Gradients, tuple[Any, ...]]:
-        def types(likes: dict[str, Any]) -> list[Any]:
-            return [(a.shape, a.dtype) if name in wanted else None for name, a in likes.items()]
-
-        likes = {"x": self.x, "scale": self.parameters[0], "bias": self.parameters[1]}
-        results = types(likes) + [self.per_set if sums else None] * 2
-        more = [dy, dtotal, *(given or (None, None))]
-        found = self._call("backward", moments, more, results, types(self.streams), dy)
-        gradients = dict(zip([*likes, *self.streams], found[:3] + found[5:], strict=True))
-        return only_wanted(wanted, **gradients), tuple(found[3:5])
+    def backward(self, given: Arrays, results: Sequence[str]) -> Arrays:
+        """A result with an operand's name is that operand's gradient."""
+        return self._call("backward", given, results, given["dy"])
 
     def _call(
-        self,
-        target: str,
-        moments: Moments | None,
-        more: list[Any],
-        results: list[Any],
-        stream_results: list[Any],
-        source: jax.Array,
-    ) -> list[Any]:
-        arrays = [self.epsilon, *self.parameters, self.mask, *(moments or [None] * 4), *more]
-        streams = [*self.streams.values()]
-        given = [each for each in arrays + streams if each is not None]
-        present = [each is not None for each in arrays + results + streams + stream_results]
-        found = iter(
-            library.call(
-                target,
-                [self.x, *given, *library.operation_count(source, self._operations(target))],
-                [each for each in results + stream_results if each is not None],
-                slots=self.layout.arranged_slots,
-                rows_per_line=np.int64(self.layout.rows_per_line),
-                present=_bits(present),
-                flags=_bits(self.flags),
-                activation=np.int64(self.activation),
-            )
+        self, target: str, given: Arrays, results: Sequence[str], source: jax.Array
+    ) -> Arrays:
+        order = _BUFFERS[target]
+        arrays = _picked(self.operands | given, order)
+        types = _picked({f"new {name}": self._type_of(name) for name in results}, order)
+        found = library.call(
+            target,
+            [self.x, *arrays.values(), *library.operation_count(source, self._operations(target))],
+            list(types.values()),
+            slots=self.layout.arranged_slots,
+            rows_per_line=np.int64(self.layout.rows_per_line),
+            present=_bits([name in arrays or name in types for name in order]),
+            flags=_bits(self.flags),
+            activation=np.int64(_ACTIVATIONS.index(self.problem.activation)),
         )
-        return [None if each is None else next(found) for each in results + stream_results]
+        return {name.removeprefix("new "): array for name, array in zip(types, found, strict=True)}
+
+    def _type_of(self, result: str) -> library.ArrayType:
+        if result in _PARAMETERS:
+            return self.operands[result].shape, self.wide
+        if result in (*Moments._fields, *_SUMS):
+            return (self.layout.size(SAMPLES), 1, 1, self.layout.size(GROUPS), 1, 1), self.wide
+        return self.x.shape, self.y_dtype if result == "y" else self.x.dtype
 
     def _operations(self, target: str) -> int:
         """About what XLA counts for each element in the same formula."""
-        center, _, constant = self.flags[:3]
-        steps = sum(each is not None for each in (*self.parameters, *self.streams.values()))
-        forward = 1 + center + (2 + center) * (not constant) + steps + bool(self.activation)
-        return -(-forward * (1 + (target == "backward")) // (1 + self.pools))
+        center = self.problem.center
+        count = 1 + center + len(self.operands.keys() & {*_PARAMETERS, *_STREAMS})
+        if not self.constant_moments:
+            count += 2 + center
+        if self.problem.activation:
+            count += 1
+        if target == "backward":
+            count *= 2
+        return math.ceil(count / 2) if self.pools else count  # two kernels share the pass
+
+
+def _picked(named: Mapping[str, _Value], names: Sequence[str]) -> dict[str, _Value]:
+    """Those of `names` that are present, in that order."""
+    return {name: named[name] for name in names if name in named}
 
 
 def _bits(values: Sequence[bool]) -> np.int64:

@@ -9,7 +9,8 @@ namespace normjax {
 using Index = int64_t;
 
 enum class Type { kFloat32, kFloat64, kBFloat16, kFloat16 };
-enum class Activation { kNone, kRelu, kSilu, kGelu };
+// kRelu's slope at NaN is NaN, and kJaxRelu's is 0.
+enum class Activation { kNone, kRelu, kSilu, kGelu, kJaxRelu };
 
 // The steps whose operands have x's shape and type, in the order in which they follow the bias.
 enum Stream { kModulationScale, kModulationShift, kShortcut, kGate, kStreams };
@@ -37,6 +38,7 @@ struct NormCall {
   Activation activation;
   bool center, unit_length;
   bool constant_moments;  // inference: no gradient passes through the statistics
+  bool as_written;        // masked NaN stays, an empty set's variance is 0, and an overflow is inf
 
   // Parameters have one value for each channel or, if elementwise, for each position along
   // `length` (along `rows` where length is 1).
@@ -51,6 +53,11 @@ struct NormCall {
   bool gate_first;  // the gate multiplies x, not the result
   const void* streams[kStreams];
   void* dstreams[kStreams];
+
+  // A parameter like the scale. x + input_bias, rounded to x_type, is what gets normalized. It
+  // comes with no mask, no residual and no gate before.
+  const void* input_bias;
+  void* dinput_bias;
 
   const void* residual;
   void *y, *total, *moments_out[4];

@@ -31,57 +31,53 @@ NORMJAX_INLINE Floats Log2(Floats x) {
   return x > 0.0f ? log : x - __builtin_inff();
 }
 
-__attribute__((noinline)) inline Doubles Exp2(Doubles x) {
+NORMJAX_SHARED Doubles Exp2(Doubles x) {
   for (int i = 0; i < kLanes<double>; ++i) x[i] = __builtin_exp2(x[i]);
   return x;
 }
 
-__attribute__((noinline)) inline Doubles Log2(Doubles x) {
+NORMJAX_SHARED Doubles Log2(Doubles x) {
   for (int i = 0; i < kLanes<double>; ++i) x[i] = __builtin_log2(x[i]);
   return x;
 }
 
-// SiLU is z * sigmoid(z), and the tanh form of GELU is z * sigmoid(z * (kLinear + kCubic * z²)).
+// A smooth activation's value and derivative, which share one exponential.
 template <class T>
-class Activator {
- public:
-  NORMJAX_INLINE explicit Activator(Activation kind) : kind_(kind) {}
-
-  NORMJAX_INLINE bool active() const { return kind_ != Activation::kNone; }
-
-  NORMJAX_INLINE Vec<T> Value(Vec<T> z) const {
-    if (kind_ == Activation::kRelu) return Keep(~(z < 0), z);
-    return z * Gate(z);
-  }
-
-  NORMJAX_INLINE Vec<T> Gradient(Vec<T> z, Vec<T> dy) const {
-    if (kind_ == Activation::kRelu) return (Vec<T>)((Mask<T>)Keep(z > 0, dy) | (z != z));
-    const Vec<T> gate = Gate(z);
-    if (kind_ == Activation::kSilu) return dy * Fma(z * gate, 1 - gate, gate);
-    const Vec<T> slope = Fma(z * (3 * kCubic), z, Splat(kLinear));
-    return dy * Fma(z * gate * (1 - gate), slope, gate);
-  }
-
- private:
-  NORMJAX_INLINE Vec<T> Gate(Vec<T> z) const {
-    const Vec<T> rate = kind_ == Activation::kSilu
-                            ? Splat<T>(-kLog2E)
-                            : Fma(z * T(-kLog2E * kCubic), z, Splat<T>(-kLog2E * kLinear));
-    return 1 / (1 + Exp2(z * rate));
-  }
-
-  static constexpr T kLinear = 1.5957691216057308, kCubic = 1.5957691216057308 * 0.044715;
-  Activation kind_;
-};
-
-// SiLU's value and slope, from one exponential.
-template <class T>
-struct Silu {
+struct Activated {
   Vec<T> value, slope;
-  NORMJAX_INLINE explicit Silu(Vec<T> z) {
-    const Vec<T> sigmoid = 1 / (1 + Exp2(z * T(-kLog2E)));
-    value = z * sigmoid, slope = Fma(value, 1 - sigmoid, sigmoid);
-  }
 };
+
+// z * sigmoid(u), from u's derivative and from `exponent`, which is -u * log2(e).
+template <class T>
+NORMJAX_INLINE Activated<T> TimesSigmoid(Vec<T> z, Vec<T> exponent, Vec<T> derivative) {
+  const Vec<T> sigmoid = 1 / (1 + Exp2(exponent));
+  const Vec<T> value = z * sigmoid;
+  return {value, Fma(value * derivative, 1 - sigmoid, sigmoid)};
+}
+
+template <class T>
+NORMJAX_INLINE Activated<T> Silu(Vec<T> z) {
+  return TimesSigmoid<T>(z, z * T(-kLog2E), Splat<T>(1));
+}
+
+// The tanh form, which is z * sigmoid(z * (kLinear + kCubic * z²)).
+template <class T>
+NORMJAX_INLINE Activated<T> Gelu(Vec<T> z) {
+  constexpr T kLinear = 1.5957691216057308, kCubic = 1.5957691216057308 * 0.044715;
+  const Vec<T> rate = Fma(z * T(-kLog2E * kCubic), z, Splat<T>(-kLog2E * kLinear));
+  return TimesSigmoid<T>(z, z * rate, Fma(z * (3 * kCubic), z, Splat(kLinear)));
+}
+
+// NaN stays NaN.
+template <class T>
+NORMJAX_INLINE Vec<T> Relu(Vec<T> z) {
+  return z < 0 ? Vec<T>{} : z;
+}
+
+// `at_nan` is the gradient where z is NaN.
+template <class T>
+NORMJAX_INLINE Vec<T> ReluGradient(Vec<T> z, Vec<T> dy, Vec<T> at_nan) {
+  return z > 0 ? dy : z != z ? at_nan : Vec<T>{};
+}
 
 }  // namespace normjax::NORMJAX_VARIANT

@@ -177,6 +177,15 @@ void ReadStreams(Buffers& buffers, NormCall& call, ffi::DataType type, Index ele
                   "takes no mask and no change of dtype");
 }
 
+void ReadInputBias(Buffers& buffers, NormCall& call, ffi::DataType type, Index parameters) {
+  call.input_bias = buffers.In("input_bias", type, parameters);
+  call.dinput_bias = buffers.Out("input_bias's gradient", type, parameters);
+  buffers.Require(!call.dinput_bias || (call.input_bias && call.dy), "input_bias", "is missing");
+  const bool alone = !call.mask && !call.residual && !call.dtotal && !call.gate_first;
+  buffers.Require(!call.input_bias || alone, "input_bias",
+                  "takes no mask, no residual and no gate before the norm");
+}
+
 // The bits of `flags`, and the order of the buffers, are those in cpu/norm.py.
 template <bool kBackward>
 ffi::Error Norm(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::RemainingArgs args,
@@ -193,7 +202,8 @@ ffi::Error Norm(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::RemainingArgs args,
   call.center = flags & 1, call.unit_length = flags & 2, call.constant_moments = flags & 4;
   call.elementwise = flags & 8, call.parameters_per_sample = flags & 16,
   call.epsilon_per_set = flags & 32, call.rounds = flags & 64, call.gate_first = flags & 128;
-  call.activation = static_cast<Activation>(activation & 3);
+  call.as_written = flags & 256;
+  call.activation = static_cast<Activation>(activation);
   call.x = x.untyped_data();
   call.y_type = call.x_type = *TypeOf(x.element_type());
 
@@ -204,7 +214,8 @@ ffi::Error Norm(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::RemainingArgs args,
                                        : s.rows;
   const Index parameters = each * (call.parameters_per_sample ? s.samples : 1);
   Buffers buffers(args, rets, present);
-  buffers.Require(activation >= 0 && activation < 4, "activation", "is unknown");
+  buffers.Require(activation >= 0 && activation <= int(Activation::kJaxRelu), "activation",
+                  "is unknown");
   buffers.Require(!call.elementwise || each == s.rows * s.outer * s.inner * s.length, "x",
                   "must have one reduced axis for elementwise parameters");
   call.epsilon = buffers.In("epsilon", wide, call.epsilon_per_set ? sets : 1);
@@ -243,6 +254,7 @@ ffi::Error Norm(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::RemainingArgs args,
     buffers.RequireAllOrNone(call.moments_out, "moments");
   }
   ReadStreams(buffers, call, stored, elements);
+  ReadInputBias(buffers, call, wide, parameters);
   if (ffi::Error error = buffers.Finish(); error.failure()) return error;
   return Run(chosen->norm, call, pool);
 }

@@ -1,7 +1,6 @@
 // Runs a norm: hands out its tasks, then adds up their parameter gradients.
 #pragma once
 
-#include "norm_choice.h"
 #include "norm_unit.h"
 
 namespace normjax::NORMJAX_VARIANT {
@@ -15,12 +14,11 @@ class PartialSums {
         results_(results),
         copies_(copies),
         size_(size),
-        arena_(result && copies > results ? copies * size * sizeof(T) : 0) {}
+        arena_(result && copies > results ? copies * size * sizeof(T) : 0) {
+    if (result && copies > results && !failed()) parts_ = arena_.Take<T>(copies * size);
+  }
 
   bool failed() const { return arena_.failed(); }
-  void Allocate() {
-    parts_ = result_ && copies_ > results_ ? arena_.Take<T>(copies_ * size_) : result_;
-  }
 
   // The copy for a task, with zeros in the range that it adds to.
   T* Start(Index copy, Range range) const {
@@ -47,13 +45,14 @@ class PartialSums {
   }
 
  private:
-  T *const result_, *parts_ = nullptr;
+  T *const result_, *parts_ = result_;
   const Index results_, copies_, size_;
   Arena arena_;
 };
 
 template <class T>
-bool RunNorm(const NormCall& call, const NormLoops<T>& loops, const Workers& all_workers) {
+bool RunNorm(const NormCall& call, const Workers& all_workers) {
+  const NormLoops<T> loops(call);
   const NormShape& s = call.shape;
   const NormPlan plan(call);
   const Workers workers = ForElements(all_workers, plan.elements), alone{1, nullptr, nullptr};
@@ -61,11 +60,12 @@ bool RunNorm(const NormCall& call, const NormLoops<T>& loops, const Workers& all
 
   const Index results = call.parameters_per_sample ? s.samples : 1;
   const Index tasks_per_copy = call.elementwise ? 1 : plan.tasks_per_sample;
-  PartialSums<T> dscale(call.dscale, results, plan.tasks / tasks_per_copy, plan.parameters);
-  PartialSums<T> dbias(call.dbias, results, plan.tasks / tasks_per_copy, plan.parameters);
+  const Index copies = plan.tasks / tasks_per_copy;
+  const PartialSums<T> dscale(call.dscale, results, copies, plan.parameters);
+  const PartialSums<T> dbias(call.dbias, results, copies, plan.parameters);
+  const PartialSums<T> dinput_bias(call.dinput_bias, results, copies, plan.parameters);
   Arena defaults(Arena::Bytes<T>(plan.parameters) * (!call.scale + !call.bias));
-  if (dscale.failed() || dbias.failed() || defaults.failed()) return false;
-  dscale.Allocate(), dbias.Allocate();
+  if (dscale.failed() || dbias.failed() || dinput_bias.failed() || defaults.failed()) return false;
   const auto given_or = [&](const void* given, T value) {
     if (given) return static_cast<const T*>(given);
     T* filled = defaults.Take<T>(plan.parameters);
@@ -84,9 +84,14 @@ bool RunNorm(const NormCall& call, const NormLoops<T>& loops, const Workers& all
                              ? Range{0, plan.parameters}
                              : Part(part, plan.task_units * plan.unit_channels, plan.channels);
     const Index own = call.parameters_per_sample ? samples.begin * plan.parameters : 0;
-    const Parameters<T> parameters{scale + (call.scale ? own : 0), bias + (call.bias ? own : 0),
-                                   dscale.Start(task / tasks_per_copy, summed),
-                                   dbias.Start(task / tasks_per_copy, summed)};
+    const Index copy = task / tasks_per_copy;
+    const Parameters<T> parameters{
+        scale + (call.scale ? own : 0),
+        bias + (call.bias ? own : 0),
+        static_cast<const T*>(call.input_bias) + (call.input_bias ? own : 0),
+        dscale.Start(copy, summed),
+        dbias.Start(copy, summed),
+        dinput_bias.Start(copy, summed)};
     const Index sample_size = s.groups * plan.set_size, unit_step = plan.unit_channels * s.length;
     for (Index sample = samples.begin; sample < samples.end; ++sample) {
       for (Index unit = units.begin; unit < units.end; ++unit) {
@@ -101,16 +106,16 @@ bool RunNorm(const NormCall& call, const NormLoops<T>& loops, const Workers& all
     FinishStreaming();
     return true;
   });
-  if (succeeded) dscale.Finish(workers), dbias.Finish(workers);
-  return succeeded;
+  if (!succeeded) return false;
+  dscale.Finish(workers);
+  dbias.Finish(workers);
+  dinput_bias.Finish(workers);
+  return true;
 }
 
 inline bool Norm(const NormCall& call, const Workers& workers) {
-  if (call.x_type == Type::kFloat64) {
-    constexpr int kAll = kOptions | kMasking | kStepping;
-    return RunNorm(call, LoopsForLayout<double, double, kAll>(call), workers);
-  }
-  return RunNorm(call, FloatLoops(call), workers);
+  if (call.x_type == Type::kFloat64) return RunNorm<double>(call, workers);
+  return RunNorm<float>(call, workers);
 }
 
 }  // namespace normjax::NORMJAX_VARIANT

@@ -14,146 +14,187 @@ struct Box {
   Range rows, channels, along;
   Index ahead;  // how many elements further on the data that this thread reads next lie
   Traffic traffic;
-  Index row_step = 0, origin = 0;  // where in x the box's first channel and position are, in row 0
 
-  NORMJAX_INLINE Box Located(const NormShape& s) const {
-    Box box = *this;
-    box.row_step = s.outer * s.groups * s.inner * s.length;
-    box.origin = sample * s.rows * box.row_step + channels.begin * s.length + along.begin;
-    return box;
+  NORMJAX_INLINE Index LineLength(bool across) const {
+    return across ? channels.size() : along.size();
   }
 };
 
-// Sums for each channel: of d, d² and the mask, or of g and g * d.
+// Where a box lies in an array like x, or in the mask.
+struct Place {
+  Index origin;  // of the box's first element
+  Index row_step, channel_step;
+
+  // `row` and `channel` count from the box's first.
+  NORMJAX_INLINE Index Start(Index row, Index channel) const {
+    return origin + row * row_step + channel * channel_step;
+  }
+};
+
+// `steps` are those along samples, rows, channels and length.
+NORMJAX_INLINE Place PlaceOf(const Box& box, const Index* steps) {
+  const Index origin = box.sample * steps[0] + box.rows.begin * steps[1] +
+                       box.channels.begin * steps[2] + box.along.begin * steps[3];
+  return {origin, steps[1], steps[2]};
+}
+
+NORMJAX_INLINE Place PlaceOf(const Box& box, const NormShape& s) {
+  const Index row_step = s.outer * s.groups * s.inner * s.length;
+  const Index steps[] = {s.rows * row_step, row_step, s.length, 1};
+  return PlaceOf(box, steps);
+}
+
+// Sums for each channel, which the loops add to: of d, d² and the mask, or of g, g * d and d.
 template <class T>
 struct Totals {
   double* sums;  // three arrays
-  T* lanes;      // three more, for the loops' own use
-  Index stride;  // from one array to the next: whole vectors
+  T* lanes;      // three more, for the loops' own use, which they find and leave 0
+  Index stride;  // from one array to the next: the channels, and at least a vector more
 };
 
-// Where a line is.
-struct Line {
-  Index start, length;  // in x
-  Index row, channel;   // the channel counts from the box's first
-  Index along;
-  const uint8_t* mask;  // null if every element counts
-  bool mask_varies;
-};
-
-template <bool kAcross, bool kMasks>
-NORMJAX_INLINE Line LineAt(const NormCall& call, const Box& box, Index row, Index channel) {
-  const Range along = box.along;
-  const NormShape& s = call.shape;
-  const Index absolute = box.channels.begin + channel;
-  Line line{box.origin + row * box.row_step + channel * s.length,
-            kAcross ? box.channels.size() : along.size(),
-            row,
-            channel,
-            along.begin,
-            nullptr,
-            false};
-  if (kMasks && call.mask) {
-    const Index* step = call.mask_strides;
-    line.mask = call.mask + box.sample * step[0] + row * step[1] + absolute * step[2] +
-                along.begin * step[3];
-    line.mask_varies = step[kAcross ? 2 : 3] != 0;
-    if (!line.mask_varies && *line.mask) line.mask = nullptr;
+// Calls `visit(row, channel)` for each line, counting from the box's first.
+template <bool kAcross, class Visit>
+NORMJAX_NESTED void ForEachLine(const Box& box, const Visit& visit) {
+  const Index rows = box.rows.size(), channels = kAcross ? 1 : box.channels.size();
+  for (Index row = 0; row < rows; ++row) {
+    for (Index channel = 0; channel < channels; ++channel) visit(row, channel);
   }
-  return line;
 }
 
-template <bool kAcross, bool kMasks, class Visit>
-NORMJAX_INLINE void ForEachLine(const NormCall& call, const Box& box, const Visit& visit) {
-  for (Index row = box.rows.begin; row < box.rows.end; ++row) {
-    for (Index channel = 0; channel < (kAcross ? 1 : box.channels.size()); ++channel) {
-      visit(LineAt<kAcross, kMasks>(call, box, row, channel));
-    }
+// Calls `visit(start, length)` on each run of adjacent elements, which may hold many lines.
+template <class Visit>
+NORMJAX_NESTED void ForEachRun(const NormShape& s, const Box& box, const Visit& visit) {
+  Place place = PlaceOf(box, s);
+  Index rows = box.rows.size(), channels = box.channels.size(), length = box.along.size();
+  if (length == s.length) length *= channels, channels = 1;
+  if (length == place.row_step) length *= rows, rows = 1;
+  for (Index row = 0; row < rows; ++row) {
+    for (Index channel = 0; channel < channels; ++channel) visit(place.Start(row, channel), length);
   }
 }
 
 template <class T>
 struct Sums {
-  Vec<T> first{}, second{}, count{};
+  Vec<T> first{}, second{}, third{};
+
   NORMJAX_INLINE void operator+=(const Sums& other) {
-    first += other.first, second += other.second, count += other.count;
+    first += other.first;
+    second += other.second;
+    third += other.third;
   }
 };
 
-// Adds up `terms(line)(spot, sums)` for each channel. No lane of a float sum takes more than a few
-// dozen terms before it moves to a double, so the error does not grow with the size of a set.
-template <class T, bool kAcross, bool kMasks, bool kCounts, class Terms>
-NORMJAX_INLINE void Accumulate(const NormCall& call, const Box& box, const Totals<T>& totals,
-                               const Terms& terms) {
-  constexpr Index kW = kLanes<T>, kTerms = 64;
-  const Index channels = box.channels.size();
-  const bool counts = kCounts && kMasks && call.mask;
-  double *const first = totals.sums, *const second = first + totals.stride;
-  double* const count = second + totals.stride;
-  Clear(first, (counts ? 3 : 2) * totals.stride);
+// No lane of a float sum takes more terms than this before it moves to a double, so the error does
+// not grow with the size of a set.
+constexpr Index kFloatTerms = 64;
 
-  if constexpr (kAcross) {
-    T *const firsts = totals.lanes, *const seconds = firsts + totals.stride;
-    T* const counted = seconds + totals.stride;
-    const auto row_terms = [&](Index row) NORMJAX_LAMBDA {
-      return terms(LineAt<true, kMasks>(call, box, row, 0));
-    };
-    const auto add_rows = [&](const auto&... rows) NORMJAX_LAMBDA {
-      Sweep<T>(channels, [&](const auto& spot) NORMJAX_LAMBDA {
-        Sums<T> sums;
-        (rows(spot, sums), ...);
-        AddTo(firsts, spot, sums.first), AddTo(seconds, spot, sums.second);
-        if (counts) AddTo(counted, spot, sums.count);
-      });
-    };
-    for (Index row = box.rows.begin; row < box.rows.end;) {
-      const Index end = Min(row + (kMasks ? 1 : 2) * kTerms, box.rows.end);
-      Clear(firsts, (counts ? 3 : 2) * totals.stride);
-      if constexpr (!kMasks) {
-        for (; row + 4 <= end; row += 4) {
-          add_rows(row_terms(row), row_terms(row + 1), row_terms(row + 2), row_terms(row + 3));
-        }
-      }
-      for (; row < end; ++row) add_rows(row_terms(row));
-      for (Index c = 0; c < (counts ? 3 : 2) * totals.stride; c += kW) {
-        AddWidened<T>(first + c, Load(firsts + c));
-      }
+// Leaves the lanes 0. This and the next are shared by all loops, which keeps them small.
+template <class T>
+NORMJAX_SHARED void MoveLanesToSums(const Totals<T>& totals, Index arrays, Index channels) {
+  for (Index array = 0; array < arrays; ++array) {
+    double* const sums = totals.sums + array * totals.stride;
+    T* const lanes = totals.lanes + array * totals.stride;
+    for (Index c = 0; c < channels; c += kLanes<T>) {
+      AddWidened<T>(sums + c, Load(lanes + c));
+      Store(lanes + c, Vec<T>{});
     }
-  } else {
-    constexpr Index kBlock = 2 * kW * kTerms;
-    const Index length = box.along.size();
-    const Index blocked = (length - 1) / kBlock * kBlock, paired = length & -(2 * kW);
-    const Last<T> last(length);
-    for (Index row = box.rows.begin; row < box.rows.end; ++row) {
-      // The lanes of several lines are summed together, which matters when lines are short.
-      for (Index start = 0; start < channels; start += kW) {
-        Vec<T> firsts[kW], seconds[kW], counted[kW];
-        const Index lines = Min(kW, channels - start);
-        for (Index i = 0; i < lines; ++i) {
-          const auto add = terms(LineAt<false, kMasks>(call, box, row, start + i));
-          Sums<T> even, odd;  // two chains of additions hide their latency
-          Index at = 0;
-          for (; at < blocked; even = odd = {}) {
-            for (const Index end = at + kBlock; at < end; at += 2 * kW) {
-              add(Whole<T>{at}, even), add(Whole<T>{at + kW}, odd);
-            }
-            even += odd;
-            first[start + i] += SumLanes<T>(even.first),
-                second[start + i] += SumLanes<T>(even.second);
-            if (counts) count[start + i] += SumLanes<T>(even.count);
+  }
+}
+
+// Adds the sum of each vector's lanes to its own double. `vectors` has room for a vector's lanes.
+template <class T>
+NORMJAX_LOOP NORMJAX_SHARED void AddLaneSums(double* sums, Vec<T>* vectors, Index count) {
+  for (Index i = count; i < kLanes<T>; ++i) {
+    vectors[i] = Vec<T>{};
+    asm("" : "+r"(i));  // or else this becomes a slow call of memset
+  }
+  AddWidened<T>(sums, SumEach<T>(vectors));
+}
+
+// Adds to each channel's totals, where lines run across the channels. `seek(row, channel)` moves to
+// a line, and `add(spot, sums)` adds the terms of one of its vectors.
+template <class T, class Last, class Seek, class Add>
+NORMJAX_NESTED void SumAcross(const Box& box, const Totals<T>& totals, bool has_third,
+                              const Seek& seek, const Add& add) {
+  constexpr Index kW = kLanes<T>, kRows = 8;  // that are summed in registers
+  const Index rows = box.rows.size();
+  const Index channels = box.channels.size(), paired = channels & -(2 * kW);
+  T* const lanes = totals.lanes;
+  const Index stride = totals.stride;
+  const auto keep = [&](const auto& spot, const Sums<T>& sums) NORMJAX_NESTED {
+    AddTo(lanes, spot, sums.first);
+    AddTo(lanes + stride, spot, sums.second);
+    if (has_third) AddTo(lanes + 2 * stride, spot, sums.third);
+  };
+  for (Index begin = 0; begin < rows; begin += kRows) {
+    const Index end = Min(begin + kRows, rows);
+    Index at = 0;
+    for (; at < paired; at += 2 * kW) {
+      Sums<T> left, right;
+      Index row = begin;
+      do {
+        seek(row, 0);
+        add(Whole<T>{at}, left);
+        add(Whole<T>{at + kW}, right);
+      } while (++row < end);
+      keep(Whole<T>{at}, left);
+      keep(Whole<T>{at + kW}, right);
+    }
+    for (; at < channels; at += kW) {
+      Last spot(at, channels);
+      Sums<T> sums;
+      Index row = begin;
+      do {
+        seek(row, 0);
+        add(spot, sums);
+      } while (++row < end);
+      keep(spot, sums);
+    }
+    if (end == rows || end % (2 * kFloatTerms) == 0) {
+      MoveLanesToSums(totals, has_third ? 3 : 2, channels);
+    }
+  }
+}
+
+// The same, where each line lies within one channel.
+template <class T, class Last, class Seek, class Add>
+NORMJAX_NESTED void SumAlong(const Box& box, const Totals<T>& totals, bool has_third,
+                             const Seek& seek, const Add& add) {
+  constexpr Index kW = kLanes<T>;
+  const Index rows = box.rows.size(), channels = box.channels.size();
+  const Index length = box.along.size(), paired = length & -(2 * kW);
+  double* const first = totals.sums;
+  double* const second = first + totals.stride;
+  double* const third = second + totals.stride;
+  for (Index row = 0; row < rows; ++row) {
+    // The lanes of several lines are summed together, which matters when lines are short.
+    for (Index start = 0; start < channels; start += kW) {
+      Vec<T> firsts[kW], seconds[kW], thirds[kW];
+      const Index lines = Min(kW, channels - start);
+      for (Index i = 0; i < lines; ++i) {
+        seek(row, start + i);
+        Sums<T> even, odd;  // two chains of additions hide their latency
+        Index at = 0;
+        while (true) {
+          for (const Index end = Min(at + 2 * kW * kFloatTerms, paired); at < end; at += 2 * kW) {
+            add(Whole<T>{at}, even);
+            add(Whole<T>{at + kW}, odd);
           }
-          for (; at < paired; at += 2 * kW) add(Whole<T>{at}, even), add(Whole<T>{at + kW}, odd);
-          if (length & kW) add(Whole<T>{paired}, even);
-          if (length % kW) add(last, odd);
           even += odd;
-          firsts[i] = even.first, seconds[i] = even.second;
-          if (counts) counted[i] = even.count;
+          if (at == paired) break;
+          first[start + i] += SumLanes<T>(even.first);
+          second[start + i] += SumLanes<T>(even.second);
+          if (has_third) third[start + i] += SumLanes<T>(even.third);
+          even = odd = {};
         }
-        for (Index i = lines; i < kW; ++i) firsts[i] = seconds[i] = counted[i] = Vec<T>{};
-        AddWidened<T>(first + start, SumEach<T>(firsts));
-        AddWidened<T>(second + start, SumEach<T>(seconds));
-        if (counts) AddWidened<T>(count + start, SumEach<T>(counted));
+        for (; at < length; at += kW) add(Last(at, length), even);
+        firsts[i] = even.first;
+        seconds[i] = even.second;
+        if (has_third) thirds[i] = even.third;
       }
+      AddLaneSums<T>(first + start, firsts, lines);
+      AddLaneSums<T>(second + start, seconds, lines);
+      if (has_third) AddLaneSums<T>(third + start, thirds, lines);
     }
   }
 }

@@ -6,7 +6,8 @@
 // which threads share when there are too few tasks.
 #pragma once
 
-#include "norm_loops.h"
+#include "norm_extras.h"
+#include "norm_lines.h"
 
 namespace normjax::NORMJAX_VARIANT {
 
@@ -61,7 +62,7 @@ struct NormPlan {
     units_per_sample = CeilDiv(s.groups, unit_groups);
     unit_elements = unit_groups * set_size;
     unit_outgrows_cache = unit_elements * bytes >= kLargeBytes;
-    joins_channels = !across && s.outer == 1 && s.inner > 1 && !call.mask;
+    joins_channels = !across && s.outer == 1 && s.inner > 1 && !call.mask && !call.input_bias;
   }
 
   void ChoosePieces(const NormShape& s) {
@@ -77,7 +78,7 @@ struct NormPlan {
 
   void ChooseTasks(const NormCall& call) {
     const NormShape& s = call.shape;
-    const bool sums_parameters = call.dscale || call.dbias;
+    const bool sums_parameters = call.dscale || call.dbias || call.dinput_bias;
     // Each task that sums parameter gradients has a copy of them: few enough terms for a float
     // sum, and enough that the copies are small beside x.
     Index units = Max(Clamp(elements / 32, kPieceElements, 256 * 1024) / unit_elements, 1);
@@ -106,8 +107,7 @@ struct NormPlan {
     const bool aligned =
         (starts * written | reinterpret_cast<uintptr_t>(call.dy ? call.dx : call.y)) % 64 == 0;
     traffic = aligned && kHasStreamingStores ? Traffic::kStreaming : Traffic::kFetched;
-    bool adds = call.residual || call.dtotal;  // nearly twice the arrays
-    for (const void* stream : call.streams) adds |= stream != nullptr;
+    const bool adds = call.residual || (ExtrasOf(call) & kMoreArrays);  // nearly twice the arrays
     const Index arrays = (call.dy ? 3 : 2) * (adds ? 2 : 1);
     if (elements * written * arrays < 2 * kLargeBytes) traffic = Traffic::kCached;
   }

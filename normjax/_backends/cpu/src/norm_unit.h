@@ -1,16 +1,10 @@
 // The passes over one unit, and the arithmetic on its sets between them, which is in double.
 #pragma once
 
+#include "norm_choice.h"
 #include "norm_plan.h"
 
 namespace normjax::NORMJAX_VARIANT {
-
-// One sample's parameters, never null, and where to add their gradients, null if unwanted.
-template <class T>
-struct Parameters {
-  const T *scale, *bias;
-  T *dscale, *dbias;
-};
 
 template <class T>
 class UnitWorker {
@@ -22,20 +16,24 @@ class UnitWorker {
         plan_(plan),
         loops_(loops),
         workers_(workers),
-        stride_(RoundUp(plan.unit_channels + (grouped() ? kLanes<T> : 0), 16)),
+        stride_(RoundUp(plan.unit_channels + kLanes<T>, 16)),
         copies_(workers.threads > 1 ? plan.pieces : Min(plan.pieces, 2)),
-        arena_(stride_ * ((13 + 3 * copies_) * sizeof(T) + (3 + 3 * copies_) * sizeof(double))) {}
+        arena_(stride_ * ((14 + 3 * copies_) * sizeof(T) + (3 + 3 * copies_) * sizeof(double))) {}
 
   bool Allocate() {
     if (arena_.failed()) return false;
-    T** const arrays[] = {&count_,  &shift_,  &offset_,    &var_,     &inv_std_, &slope_,  &level_,
-                          &k_.gain, &k_.base, &k_.inv_std, &k_.slope, &k_.level, &k_.shift};
+    T** const arrays[] = {&count_,   &shift_,   &offset_,  &var_,           &inv_std_,
+                          &slope_,   &level_,   &k_.gain,  &k_.base,        &k_.inv_std,
+                          &k_.slope, &k_.level, &k_.shift, &channel_offset_};
     for (T** array : arrays) *array = arena_.Take<T>(stride_);
-    Clear(count_, 13 * stride_);
-    if (!grouped()) k_.shift = shift_, k_.inv_std = inv_std_, k_.slope = slope_, k_.level = level_;
+    lanes_ = arena_.Take<T>(3 * stride_ * copies_);
+    Clear(count_, (14 + 3 * copies_) * stride_);
+    if (!grouped()) {  // each channel is a set
+      k_.shift = shift_, k_.inv_std = inv_std_, k_.slope = slope_, k_.level = level_;
+      channel_offset_ = offset_;
+    }
     set_totals_ = arena_.Take<double>(3 * stride_);
     totals_ = arena_.Take<double>(3 * stride_ * copies_);
-    lanes_ = arena_.Take<T>(3 * stride_ * copies_);
     return true;
   }
 
@@ -45,12 +43,9 @@ class UnitWorker {
     box_ = {sample,        {0, s.rows}, {groups.begin * width, groups.end * width},
             {0, s.length}, ahead,       plan_.traffic};
     sets_ = groups.size(), first_set_ = sample * s.groups + groups.begin;
-    const Index first = call_.elementwise ? 0 : box_.channels.begin;
-    k_.scale = parameters.scale + first, k_.bias = parameters.bias + first;
-    k_.dscale = parameters.dscale ? parameters.dscale + first : nullptr;
-    k_.dbias = parameters.dbias ? parameters.dbias + first : nullptr;
+    k_.parameters = parameters.From(call_.elementwise ? 0 : box_.channels.begin);
 
-    if (call_.residual) ForPieces([&](const Box& piece) { loops_.add(call_, piece); });
+    if (call_.residual) ForPieces([&](const Box& piece) { AddResidual(call_, piece); });
     T* const moments[] = {count_, shift_, offset_, var_};
     if (call_.moments[0]) {
       for (int i = 0; i < 4; ++i)
@@ -65,7 +60,7 @@ class UnitWorker {
     if (!call_.y && !call_.dy) return;
     FindCoefficients();
     if (call_.dy) return Backward();
-    ForPieces([&](const Box& piece) { loops_.normalize(call_, piece, k_); });
+    ForPieces([&](const Box& piece) { loops_.Run(kNormalize, call_, piece, k_); });
   }
 
  private:
@@ -78,6 +73,7 @@ class UnitWorker {
       Box sample = box_;
       sample.along.end = Min(sample.along.end, 256);
       sample.rows.end = Min(sample.rows.end, CeilDiv(32, sample.along.end));
+      Clear(totals_, 3 * stride_);
       Measure(sample, TotalsAt(0));
       FindMoments(sample);
       ImproveShifts();
@@ -91,7 +87,7 @@ class UnitWorker {
   }
 
   void Measure(Box box, const Totals<T>& totals) const {
-    if (!plan_.joins_channels) return loops_.measure(call_, box, k_, totals);
+    if (!plan_.joins_channels) return loops_.Run(kMeasure, call_, box, k_, totals);
     NormCall joined = call_;
     const Index inner = call_.shape.inner;
     joined.shape.inner = 1, joined.shape.length *= inner;
@@ -99,7 +95,7 @@ class UnitWorker {
     box.along = {box.along.begin * inner, box.along.end * inner};
     Coefficients<T> k = k_;
     k.shift = shift_;
-    loops_.measure(joined, box, k, totals);
+    loops_.Run(kMeasure, joined, box, k, totals);
   }
 
   void FindMoments(const Box& box) {
@@ -113,11 +109,13 @@ class UnitWorker {
     const double size = box.rows.size() * box.along.size() * s.outer * s.inner;
     const double center = call_.center;
     T* __restrict count = count_, * __restrict offset = offset_, * __restrict var = var_;
-    const auto find = [&](Index i, double n, double share) NORMJAX_LAMBDA {
-      const double mean = center ? first[i] * share : 0, spread = second[i] * share - mean * mean;
-      const T rounded = spread;
-      // An overflow becomes NaN, where infinity would scale everything to a plausible 0.
-      count[i] = n, offset[i] = mean, var[i] = (rounded < 0 ? 0 : rounded) + 0 * rounded;
+    const auto find = [&](Index i, double n, double share) {
+      const double mean = center ? first[i] * share : 0;
+      const double square = mean * mean < __DBL_MAX__ ? mean * mean : __DBL_MAX__;  // no inf - inf
+      const T spread = second[i] * share - square;
+      count[i] = n;
+      offset[i] = mean;
+      var[i] = spread < 0 ? 0 : spread;
     };
     const Index sets = sets_;
     if (counted) {
@@ -125,6 +123,9 @@ class UnitWorker {
     } else {
       for (Index i = 0; i < sets; ++i) find(i, size, 1 / size);
     }
+    if (call_.as_written) return;
+    // An overflow becomes NaN, where infinity would scale everything to a plausible 0.
+    for (Index i = 0; i < sets; ++i) var[i] += 0 * var[i];
   }
 
   bool ImproveShifts() {
@@ -133,7 +134,8 @@ class UnitWorker {
     int moved = 0;
     for (Index i = 0, sets = sets_; i < sets; ++i) {
       const T old = shift[i], mean = old + offset[i];
-      const bool move = !(offset[i] * offset[i] <= 3 * var[i]) & (mean - mean == 0) & (mean != old);
+      const bool near = (offset[i] * offset[i] <= 3 * var[i]) & IsFinite(var[i]);
+      const bool move = (!near) & IsFinite(mean) & (mean != old);
       shift[i] = move ? mean : old;
       moved |= move;
     }
@@ -151,17 +153,20 @@ class UnitWorker {
       for (Index i = 0; i < sets; ++i)
         inv_std[i] = var[i] * count[i] <= inv_std[i] ? inv_std[i] : var[i] * count[i];
     } else {
+      const T if_empty = call_.as_written ? 0 : 1;
       for (Index i = 0; i < sets; ++i) {
         const T measured = var[i];
-        inv_std[i] += count[i] > 0 ? measured : 1;
+        inv_std[i] += count[i] > 0 ? measured : if_empty;
       }
     }
     for (Index i = 0; i < sets; i += kLanes<T>) {
       Store(inv_std + i, 1 / Sqrt(Load(inv_std + i)));  // the arrays are padded
     }
     Spread(inv_std_, k_.inv_std);
-    const T* __restrict offset = ChannelOffsets();
-    const T* __restrict inverse = k_.inv_std, * __restrict scale = k_.scale, * __restrict bias = k_.bias;
+    Spread(offset_, channel_offset_);
+    const T* __restrict offset = channel_offset_;
+    const T* __restrict inverse = k_.inv_std, * __restrict scale = k_.parameters.scale;
+    const T* __restrict bias = k_.parameters.bias;
     T* __restrict gain = k_.gain, * __restrict base = k_.base;
     if (call_.elementwise) {
       for (Index c = 0; c < channels; ++c) gain[c] = inverse[c], base[c] = -offset[c] * inverse[c];
@@ -173,20 +178,22 @@ class UnitWorker {
   }
 
   void Backward() {
-    const bool sums_parameters = k_.dscale || k_.dbias;
-    const bool through_x = call_.dx || (call_.gate_first && call_.dstreams[kGate]);
+    const bool sums_parameters = call_.dscale || call_.dbias || call_.dinput_bias;
+    const bool through_x =
+        call_.dx || call_.dinput_bias || (call_.gate_first && call_.dstreams[kGate]);
     const bool needs_sums = (through_x || call_.sums_out[0]) && !call_.constant_moments;
     if ((needs_sums && !call_.sums[0]) || (sums_parameters && !call_.elementwise)) {
-      SumPieces(2, [&](const Box& piece, const Totals<T>& totals) {
-        loops_.measure_gradient(call_, piece, k_, totals);
+      SumPieces(call_.input_bias ? 3 : 2, [&](const Box& piece, const Totals<T>& totals) {
+        loops_.Run(kMeasureGradient, call_, piece, k_, totals);
       });
       WhitenGradientSums();
     }
     if (needs_sums) FindGradientCoefficients();
+    if (call_.dinput_bias && !call_.elementwise) SumChannelsOfDx();
     bool writes = call_.dx || (sums_parameters && call_.elementwise);
     for (const void* gradient : call_.dstreams) writes |= gradient != nullptr;
     if (writes) {
-      ForPieces([&](const Box& piece) { loops_.differentiate(call_, piece, k_); });
+      ForPieces([&](const Box& piece) { loops_.Run(kDifferentiate, call_, piece, k_); });
     }
   }
 
@@ -194,15 +201,15 @@ class UnitWorker {
   // gradients from these, and scale them.
   void WhitenGradientSums() {
     double* __restrict first = totals_, * __restrict second = totals_ + stride_;
-    const T* __restrict offset = ChannelOffsets(), * __restrict inv_std = k_.inv_std;
+    const T* __restrict offset = channel_offset_, * __restrict inv_std = k_.inv_std;
     const Index channels = box_.channels.size();
     for (Index c = 0; c < channels; ++c)
       second[c] = (second[c] - offset[c] * first[c]) * inv_std[c];
     if (call_.elementwise) return;
-    const T* __restrict scale = k_.scale;
-    if (T* __restrict dscale = k_.dscale)
+    const T* __restrict scale = k_.parameters.scale;
+    if (T* __restrict dscale = k_.parameters.dscale)
       for (Index c = 0; c < channels; ++c) dscale[c] += T(second[c]);
-    if (T* __restrict dbias = k_.dbias)
+    if (T* __restrict dbias = k_.parameters.dbias)
       for (Index c = 0; c < channels; ++c) dbias[c] += T(first[c]);
     for (Index c = 0; c < channels; ++c) first[c] *= scale[c], second[c] *= scale[c];
   }
@@ -235,8 +242,19 @@ class UnitWorker {
     Spread(slope_, k_.slope), Spread(level_, k_.level);
   }
 
-  template <class Loop>
-  void ForPieces(const Loop& loop) const {
+  // dx is linear in g and d, so the sums of those give an input bias its gradient.
+  void SumChannelsOfDx() {
+    const double *sum_g = totals_, *sum_d = totals_ + 2 * stride_;
+    const double count = box_.rows.size() * box_.along.size();
+    for (Index c = 0, channels = box_.channels.size(); c < channels; ++c) {
+      double sum = sum_g[c];
+      if (!call_.constant_moments) sum -= k_.slope[c] * sum_d[c] + k_.level[c] * count;
+      k_.parameters.dinput_bias[c] += T(sum * k_.inv_std[c]);
+    }
+  }
+
+  template <class Visit>
+  void ForPieces(const Visit& loop) const {
     ForEach(workers_, plan_.pieces, [&](Index piece) {
       // Last first, where the pass before has left only its end in the cache.
       loop(plan_.Piece(box_, plan_.unit_outgrows_cache ? plan_.pieces - 1 - piece : piece));
@@ -245,9 +263,10 @@ class UnitWorker {
   }
 
   // Leaves the unit's totals for each channel in the first copy.
-  template <class Loop>
-  void SumPieces(Index arrays, const Loop& loop) {
+  template <class Visit>
+  void SumPieces(Index arrays, const Visit& loop) {
     const auto measure = [&](Index piece, Index copy) {
+      Clear(TotalsAt(copy).sums, arrays * stride_);
       loop(plan_.Piece(box_, piece), TotalsAt(copy));
     };
     const bool shared = workers_.threads > 1;
@@ -300,12 +319,6 @@ class UnitWorker {
     }
   }
 
-  const T* ChannelOffsets() const {
-    if (!grouped()) return offset_;
-    Spread(offset_, lanes_);  // free between passes
-    return lanes_;
-  }
-
   void FillEpsilon(T* __restrict target) const {
     const T* epsilon = static_cast<const T*>(call_.epsilon);
     for (Index i = 0; i < sets_; i += kLanes<T>) Store(target + i, Splat(*epsilon));
@@ -327,6 +340,7 @@ class UnitWorker {
   Box box_;
   Index sets_, first_set_;
   T *count_, *shift_, *offset_, *var_, *inv_std_, *slope_, *level_;  // for each set
+  T* channel_offset_;
   Coefficients<T> k_;
   double *totals_, *set_totals_;
   T* lanes_;

@@ -55,7 +55,7 @@ class ResponseWorker {
     return true;
   }
 
-  void Run(Index index) {
+  NORMJAX_LOOP void Run(Index index) {
     Range tile[3], read[3];
     for (int axis = 2; axis >= 0; index /= plan_.tiles[axis--]) {
       read[axis] = tile[axis] = Part(index % plan_.tiles[axis], plan_.tile[axis], plan_.size[axis]);
@@ -65,20 +65,20 @@ class ResponseWorker {
     }
     ClearIfResized(read);
     length_ = read[0].size() * plan_.pitch;
-    ForRuns(index, read, read, [&](Index source, Index at, Index length) NORMJAX_LAMBDA {
+    ForRuns(index, read, read, [&](Index source, Index at, Index length) NORMJAX_NESTED {
       const X *x = static_cast<const X*>(call_.x) + source, *dy = static_cast<const X*>(call_.dy);
       T *const xs = x_ + at, *const dys = dy_ + at, *const squares = terms_ + at;
-      Sweep<T>(length, [&](const auto& spot) NORMJAX_LAMBDA {
+      Sweep<T>(length, [&](const auto& spot) NORMJAX_NESTED {
         const V value = spot.Get(x);
         spot.Put(xs, value), spot.Put(squares, value * value);
         if (dy) spot.Put(dys, spot.Get(dy + source));
       });
     });
     call_.dy ? Backward() : Forward();
-    ForRuns(index, tile, read, [&](Index target, Index at, Index length) NORMJAX_LAMBDA {
+    ForRuns(index, tile, read, [&](Index target, Index at, Index length) NORMJAX_NESTED {
       X* const out = static_cast<X*>(call_.out) + target;
       const T* const result = dy_ + at;
-      Sweep<T>(length, [&](const auto& spot) NORMJAX_LAMBDA { spot.Put(out, spot.Get(result)); });
+      Sweep<T>(length, [&](const auto& spot) NORMJAX_NESTED { spot.Put(out, spot.Get(result)); });
     });
   }
 
@@ -88,7 +88,7 @@ class ResponseWorker {
     const T* const x = x_;
     T* const y = dy_;
     const Power power(call_);
-    ForWindows(terms_, plan_.before, plan_.after, [&](Index at, V squares) NORMJAX_LAMBDA {
+    ForWindows(terms_, plan_.before, plan_.after, [&](Index at, V squares) NORMJAX_NESTED {
       const V value = Load(x + at);
       V inverse;
       Store(y + at, value * power(squares, value, inverse));
@@ -101,7 +101,7 @@ class ResponseWorker {
     // The first window sum may still be reading whichever buffer it took its terms from last.
     T* const weighted = plan_.before[0] + plan_.after[0] ? terms_ : partial_;
     const Power power(call_);
-    ForWindows(terms_, plan_.before, plan_.after, [&](Index at, V squares) NORMJAX_LAMBDA {
+    ForWindows(terms_, plan_.before, plan_.after, [&](Index at, V squares) NORMJAX_NESTED {
       const V value = Load(x + at);
       V inverse;
       const V direct = Load(dy + at) * power(squares, value, inverse);
@@ -110,7 +110,7 @@ class ResponseWorker {
     });
     const V factor = Splat<T>(-2 * call_.coefficient * call_.beta);
     // An element lies in the windows of the mirror image of its own.
-    ForWindows(weighted, plan_.after, plan_.before, [&](Index at, V spread) NORMJAX_LAMBDA {
+    ForWindows(weighted, plan_.after, plan_.before, [&](Index at, V spread) NORMJAX_NESTED {
       Store(dy + at, Fma(factor * Load(x + at), spread, Load(dy + at)));
     });
   }
@@ -137,13 +137,13 @@ class ResponseWorker {
   };
 
   template <class Use>
-  NORMJAX_INLINE void ForWindows(const T* terms, const Index* before, const Index* after,
+  NORMJAX_NESTED void ForWindows(const T* terms, const Index* before, const Index* after,
                                  const Use& use) {
     Index step = plan_.tile[2], first = -before[1] * step, count = before[1] + after[1] + 1;
     if (before[0] + after[0]) {
       T* const partial = partial_;
       Slide(terms + first, step, count,
-            [&](Index at, V sum) NORMJAX_LAMBDA { Store(partial + at, sum); });
+            [&](Index at, V sum) NORMJAX_NESTED { Store(partial + at, sum); });
       // The last vector runs past the last row, where the next sum expects zeros.
       Clear(partial + length_, kLanes<T>);
       terms = partial, step = plan_.pitch, first = -before[0] * step,
@@ -153,7 +153,7 @@ class ResponseWorker {
   }
 
   template <class Use>
-  NORMJAX_INLINE void Slide(const T* terms, Index step, Index count, const Use& use) const {
+  NORMJAX_NESTED void Slide(const T* terms, Index step, Index count, const Use& use) const {
     for (Index at = 0, length = length_; at < length; at += kLanes<T>) {
       const T* term = terms + at;
       V sum = Load(term);
@@ -168,7 +168,7 @@ class ResponseWorker {
   // Visits each run of adjacent elements of `part`, with its place in x and in buffers that hold
   // `held`.
   template <class Visit>
-  NORMJAX_INLINE void ForRuns(Index outer, const Range* part, const Range* held,
+  NORMJAX_NESTED void ForRuns(Index outer, const Range* part, const Range* held,
                               const Visit& visit) const {
     const Index* size = plan_.size;
     const Index columns = plan_.tile[2] == size[2] ? part[1].size() : 1;

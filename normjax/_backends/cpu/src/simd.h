@@ -66,6 +66,12 @@ NORMJAX_INLINE Vec<T> Splat(T value) {
   return value - Vec<T>{};
 }
 
+// Of a number, or of each lane.
+template <class V>
+NORMJAX_INLINE auto IsFinite(V value) {
+  return value - value == 0;
+}
+
 // The lanes of `value` where `mask` is set, and 0 elsewhere.
 template <class M, class V>
 NORMJAX_INLINE V Keep(M mask, V value) {
@@ -125,13 +131,26 @@ template <class T>
 NORMJAX_INLINE Vec<T> SumEach(const Vec<T>* vectors) {
 #if NORMJAX_VECTOR_BYTES == 32
   if constexpr (std::is_same_v<T, float>) {
-    const auto pairs = [](Floats a, Floats b) NORMJAX_LAMBDA {
+    const auto pairs = [](Floats a, Floats b) NORMJAX_NESTED {
       return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
     };
     const Floats* v = vectors;
     const Floats low = pairs(pairs(v[0], v[1]), pairs(v[2], v[3]));
     const Floats high = pairs(pairs(v[4], v[5]), pairs(v[6], v[7]));
     return _mm256_permute2f128_ps(low, high, 0x21) + _mm256_blend_ps(low, high, 0xf0);
+  }
+#elif NORMJAX_VECTOR_BYTES == 64
+  if constexpr (std::is_same_v<T, float>) {
+    // The sums of neighbours in a, then of those in b. Four rounds leave one sum of each vector.
+    const auto pairs = [](Floats a, Floats b) NORMJAX_NESTED {
+      const Words even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+      return _mm512_permutex2var_ps(a, (__m512i)even, b) +
+             _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+    };
+    const auto fours = [&](const Floats* v)
+                           NORMJAX_NESTED { return pairs(pairs(v[0], v[1]), pairs(v[2], v[3])); };
+    const Floats* v = vectors;
+    return pairs(pairs(fours(v), fours(v + 4)), pairs(fours(v + 8), fours(v + 12)));
   }
 #endif
   Vec<T> sums{};
@@ -146,6 +165,14 @@ NORMJAX_INLINE void AddWidened(double* totals, Vec<T> v) {
   if constexpr (std::is_same_v<T, float>) {
     Write(totals, Read<Doubles>(totals) + _mm256_cvtps_pd(_mm256_castps256_ps128(v)));
     Write(totals + 4, Read<Doubles>(totals + 4) + _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1)));
+    return;
+  }
+#elif NORMJAX_VECTOR_BYTES == 64
+  if constexpr (std::is_same_v<T, float>) {
+    const __m256 low = _mm512_maskz_extractf32x8_ps(0xff, v, 0);
+    const __m256 high = _mm512_maskz_extractf32x8_ps(0xff, v, 1);
+    Write(totals, Read<Doubles>(totals) + _mm512_maskz_cvtps_pd(0xff, low));
+    Write(totals + 8, Read<Doubles>(totals + 8) + _mm512_maskz_cvtps_pd(0xff, high));
     return;
   }
 #endif
@@ -229,7 +256,7 @@ NORMJAX_INLINE void StorePair(Stored* target, V a, V b) {
   constexpr int kCount = sizeof a / sizeof a[0];
 #if NORMJAX_VECTOR_BYTES >= 32
   using Integers = VectorOf<long long, NORMJAX_VECTOR_BYTES / 8>::type;
-  const auto put = [](Stored* address, Integers bits) NORMJAX_LAMBDA {
+  const auto put = [](Stored* address, Integers bits) NORMJAX_NESTED {
     if (!kStreams) return Write(address, bits);
 #if NORMJAX_VECTOR_BYTES == 64
     _mm512_stream_si512(reinterpret_cast<__m512i*>(address), bits);
@@ -253,10 +280,19 @@ NORMJAX_INLINE void StorePair(Stored* target, V a, V b) {
     const __m256i rounded = _mm256_max_epu16(_mm256_adds_epi16(high, carry), high);
     return put(target, _mm256_permute4x64_epi64(rounded, 0xd8));
   } else if constexpr (kStreams) {
-    const auto half = [](Floats v)
-                          NORMJAX_LAMBDA { return _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); };
+    const auto half = [](Floats v) { return _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); };
     return put(target, _mm256_set_m128i(half(b), half(a)));
 #else
+  } else if constexpr (std::is_same_v<Stored, BFloat16>) {
+    // As with 32 bytes.
+    const Words even =
+        Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004 + 0x20000;
+    const __m512i low = _mm512_permutex2var_epi16((__m512i)a, (__m512i)even, (__m512i)b);
+    const __m512i high =
+        _mm512_permutex2var_epi16((__m512i)a, (__m512i)(even + 0x10001), (__m512i)b);
+    const __m512i carry = _mm512_srli_epi16(
+        _mm512_avg_epu16(low, (high & 0x0001000100010001) | 0x7ffe7ffe7ffe7ffe), 15);
+    return put(target, _mm512_max_epu16(_mm512_adds_epi16(high, carry), high));
   } else if constexpr (kStreams) {
     Stored both[2 * kCount];
     Store(both, a), Store(both + kCount, b);
@@ -282,6 +318,10 @@ NORMJAX_INLINE Mask<T> LoadMask(const uint8_t* source) {
 #if NORMJAX_VECTOR_BYTES == 32
   if constexpr (std::is_same_v<T, float>) {
     return (Mask<T>)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(Read<int64_t>(source))) > 0;
+  }
+#elif NORMJAX_VECTOR_BYTES == 64
+  if constexpr (std::is_same_v<T, float>) {
+    return (Mask<T>)_mm512_maskz_cvtepu8_epi32(0xffff, Read<__m128i>(source)) > 0;
   }
 #endif
   using Bytes = typename VectorOf<uint8_t, kLanes<T>>::type;

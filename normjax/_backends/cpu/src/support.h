@@ -7,12 +7,23 @@
 
 #include "calls.h"
 
+// A loop over vectors must compile to one function with no calls. NORMJAX_LOOP marks that function,
+// NORMJAX_NESTED the lambdas and walkers that it is made of, and NORMJAX_INLINE small helpers.
 #if defined(__SANITIZE_ADDRESS__)  // instrumenting the inlined loops would take many minutes
-#define NORMJAX_LAMBDA
-#else
-#define NORMJAX_LAMBDA __attribute__((always_inline))
+#define NORMJAX_LOOP
+#define NORMJAX_NESTED
+#define NORMJAX_INLINE inline
+#elif defined(__clang__)  // its `flatten` goes only one call deep
+#define NORMJAX_LOOP
+#define NORMJAX_NESTED __attribute__((always_inline))
+#define NORMJAX_INLINE inline __attribute__((always_inline))
+#else  // with `always_inline`, GCC would optimize a loop's body again at each level of nesting
+#define NORMJAX_LOOP __attribute__((flatten))
+#define NORMJAX_NESTED
+#define NORMJAX_INLINE inline __attribute__((always_inline))
 #endif
-#define NORMJAX_INLINE inline NORMJAX_LAMBDA
+// A function that the loops call, so that it is compiled once.
+#define NORMJAX_SHARED __attribute__((noinline)) inline
 
 namespace normjax::NORMJAX_VARIANT {
 
