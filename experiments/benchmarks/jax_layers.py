@@ -33,7 +33,7 @@ _CLASSES = {
 
 def module(contender: str, norm: str, **options: Any) -> nn.Module:
     if norm == "group":
-        options["num_groups"] = GROUPS
+        options.setdefault("num_groups", GROUPS)
     if contender.startswith("flax"):
         return getattr(nn, _CLASSES[norm])(use_fast_variance=contender == "flax", **options)
     layer_class = getattr(normjax.linen, _CLASSES[norm])

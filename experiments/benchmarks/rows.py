@@ -134,14 +134,22 @@ class Network:
     model: str
     shape: tuple[int, ...]
     dtype: str = "float32"
+    blocks: int | None = None  # or else the model's own few
+    scanned: bool = False  # a `scan` of blocks under `remat`, sharded over several devices
 
     @property
     def name(self) -> str:
-        return f"{self.model} {_size(self.shape)} {self.dtype}"
+        name = f"{self.model} {_size(self.shape)} {self.dtype}"
+        return f"{name} scanned" if self.scanned else name
 
     @property
     def nbytes(self) -> int:
         return _nbytes(self.shape, self.dtype)
+
+
+def wraps_flax(contender: str) -> bool:
+    """Whether the contender is a transformation of a whole model that has Flax's layers."""
+    return contender in ("rewritten", "recomputed", "checkpointed") or ":" in contender
 
 
 def _size(shape: tuple[int, ...]) -> str:

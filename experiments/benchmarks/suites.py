@@ -123,6 +123,12 @@ GPU_REHEARSAL = [
 ]
 GPU_SWEPT = [*_GPU_SWEPT, GPU_REHEARSAL[0]]
 
+_DEEP = [
+    replace(each, blocks=6)
+    for each in _networks(
+        (32, 256, 2048), (64, 197, 768), (64, 56, 56, 256), (32, 32, 32, 256), (16384, 1024)
+    )
+]
 ABSENT: dict[str, Sequence[Row | Network]] = {
     "main": _in_each_dtype(
         Row("layer", (8192, 4096)),
@@ -149,13 +155,19 @@ ABSENT: dict[str, Sequence[Row | Network]] = {
         Row("batch", (256, 56, 56, 256), split_by="jit"),
         Row("batch", (256, 56, 56, 256), split_by="shard_map"),
     ),
-    "networks": _in_each_dtype(
-        *_networks(
-            (32, 256, 2048), (64, 197, 768), (64, 56, 56, 256), (32, 32, 32, 256), (16384, 1024)
-        )
+    "networks": _in_each_dtype(*_DEEP),
+    "others": _in_each_dtype(
+        Network("sandwich", (16, 512, 1024), blocks=6),
+        Network("modulated", (32, 32, 32, 256), blocks=6),
+        Network("vit", (128, 65, 384), blocks=6),
+        Network("resnet", (64, 28, 28, 512), blocks=6),
     ),
+    "scanned": [
+        replace(each, shape=(4 * each.shape[0], *each.shape[1:]), dtype="bfloat16", scanned=True)
+        for each in _DEEP
+    ],
     # Too large for a TPU to keep on the chip, unlike the U-Net above, and minutes to compile there.
-    "large": [Network("unet", (16, 64, 64, 320), "bfloat16")],
+    "large": [Network("unet", (16, 64, 64, 320), "bfloat16", blocks=6)],
     "steps": _steps((16, 1024, 2048), (64, 56, 56, 256), (16, 64, 64, 320)),
 }
 

@@ -2,13 +2,18 @@
 
 import importlib.metadata
 import os
+from collections import Counter
 from types import SimpleNamespace
 
+import jax
 import pytest
 
+from experiments.benchmarks import networks
 from experiments.benchmarks.absent import __main__ as command
-from experiments.benchmarks.absent import devices, hlo
+from experiments.benchmarks.absent import devices, hlo, results
 from experiments.benchmarks.absent.results import Counts
+from experiments.benchmarks.rows import Network
+from normjax._jax import programs
 
 PROGRAM = """
 %quarter (a: bf16[8,16], b: f32[8]) -> f32[8] {
@@ -34,6 +39,29 @@ ENTRY %main (x: bf16[8,16], y: f32[8]) -> (pred[8]) {
   ROOT %all = (pred[8]{0:S(1)}) tuple(%called)
 }
 """
+LOOP = """
+%double_row (rows: f32[6,8], i: s32[]) -> f32[6,8] {
+  %rows = f32[6,8]{1,0} parameter(0)
+  %i = s32[] parameter(1)
+  %zero = s32[] constant(0)
+  %row = f32[1,8]{1,0} dynamic-slice(%rows, %i, %zero), dynamic_slice_sizes={1,8}
+  %twice = f32[1,8]{1,0} add(%row, %row)
+  ROOT %updated = f32[6,8]{1,0} dynamic-update-slice(%rows, %twice, %i, %zero)
+}
+
+%trip (carry: (s32[], f32[6,8])) -> (s32[], f32[6,8]) {
+  %carry = (s32[], f32[6,8]{1,0}) parameter(0)
+  %index = s32[] get-tuple-element(%carry), index=0
+  %stack = f32[6,8]{1,0} get-tuple-element(%carry), index=1
+  %doubled = f32[6,8]{1,0} fusion(%stack, %index), kind=kLoop, calls=%double_row
+  ROOT %next = (s32[], f32[6,8]{1,0}) tuple(%index, %doubled)
+}
+
+ENTRY %main (start: (s32[], f32[6,8])) -> (s32[], f32[6,8]) {
+  %start = (s32[], f32[6,8]{1,0}) parameter(0)
+  ROOT %end = (s32[], f32[6,8]{1,0}) while(%start), body=%trip, c={"known_trip_count":{"n":"6"}}
+}
+"""
 ROW = "layer 8192x4096 bfloat16, training"
 
 
@@ -48,9 +76,46 @@ def test_counts():
     assert program.collectives() == 1
 
 
-def test_a_loop_is_refused_rather_than_counted_once():
+def test_a_loop_counts_once_for_each_trip_and_moves_only_its_slices():
+    # Each trip reads the index and a row of 32 bytes, and writes that row in place.
+    assert list(hlo.Program(LOOP).kernels()) == [("%doubled", 4 + 32 + 32, 0)] * 6
+
+
+def test_a_loop_of_unknown_length_is_refused_rather_than_counted_once():
     with pytest.raises(ValueError, match="while"):
-        list(hlo.Program(PROGRAM.replace(" call(", " while(")).kernels())
+        list(hlo.Program(LOOP.replace("known_trip_count", "other")).kernels())
+
+
+def test_the_table_gives_ratios_and_their_means():
+    contenders = ["flax", "normjax", "rewritten"]
+    job = results.Job(Network("mlp", (4, 8)), "training")
+    first = {"flax": Counts(1, 2.0, 8, 4, 0), "normjax": Counts(1, 1.0, 6, 1, 0)}
+    second = first | {"normjax": Counts(1, 4.0, 6, 4, 0), "rewritten": "ValueError"}
+    assert results.cells(job, first, contenders)[2:] == ["0.500 / 0.750 / 0.250", "-", ""]
+    assert results.cells(job, second, contenders)[3] == "failed"
+    means = results.mean_cells([first, second], contenders)
+    assert means[2:4] == ["1.000 / 0.750 / 0.500", "- / - / -"]
+    assert len(means) == len(results.header(contenders))
+
+
+def test_a_limit_may_name_its_contender():
+    flax = Counts(1, 2.0, 8, 4, 0)
+    result = {"flax": flax, "normjax": flax, "rewritten": flax._replace(cost=3.0)}
+    (breach,) = results.breaches(result, {"cost": 1.1, "rewritten_cost": 1.1})
+    assert breach.startswith("rewritten_cost is 1.500")
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_the_checkpointed_peer_repeats_norms_but_no_convolution(scanned):
+    def count(contender, scanned):
+        network = Network("modulated", (2, 4, 4, 32), blocks=1, scanned=scanned)
+        step, types = networks.training_step(network, contender)
+        return Counter(each.primitive.name for each in programs.walk(jax.make_jaxpr(step)(types)))
+
+    plain, checkpointed = count("flax", False), count("checkpointed", scanned)
+    assert checkpointed["conv_general_dilated"] == plain["conv_general_dilated"]
+    assert checkpointed["rsqrt"] == plain["rsqrt"] + 2
+    assert checkpointed["scan"] == 2 * scanned
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,11 @@ The figures are the compilers' counts, not timings. A ratio under 1 means that n
 """
 
 import argparse
+import dataclasses
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -16,7 +18,7 @@ from typing import Any
 from experiments.benchmarks import report, suites
 from experiments.benchmarks.absent import devices, results
 from experiments.benchmarks.absent.results import Counts, Job, Result
-from experiments.benchmarks.rows import PASSES, TRAINING, Network
+from experiments.benchmarks.rows import PASSES, TRAINING, Network, Row, wraps_flax
 
 _ROOT = Path(__file__).parents[3]
 
@@ -59,6 +61,22 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m experiments.benchmarks.absent", description=__doc__)
     parser.add_argument("--device", nargs="+", choices=devices.DEVICES, default=devices.DEVICES)
     suites.add_filters(parser, suites.ABSENT)
+    parser.add_argument(
+        "--network",
+        nargs="+",
+        type=_network,
+        metavar="MODEL:SHAPE",
+        help="these models instead of the parts, as in unet:8x64x64x128 or vit:8x65x768:scanned",
+    )
+    parser.add_argument("--blocks", type=int, help="of each whole model, instead of 6")
+    parser.add_argument(
+        "--contenders",
+        nargs="+",
+        type=_contender,
+        default=results.CONTENDERS,
+        help=f"any of {', '.join(results.CONTENDERS)}, or FILE.py:NAME, where NAME(loss) stands "
+        "in for jax.grad(loss, has_aux=True) on a whole model of Flax's",
+    )
     parser.add_argument("--no-kernels", action="store_true", help='omit implementation="gpu"')
     parser.add_argument("--json", type=Path, metavar="FILE", help="a new file for the counts")
     parser.add_argument(
@@ -81,8 +99,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
 
     jobs = [
         Job(row, which)
-        for rows in suites.chosen(suites.ABSENT, options).values()
-        for row in rows
+        for row in _rows(options)
         for which in options.passes
         if which == TRAINING or not isinstance(row, Network)
     ]
@@ -101,6 +118,51 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     return options
 
 
+def _network(text: str) -> Network:
+    found = re.fullmatch(r"(\w+):(\d+(?:x\d+)+)(:scanned)?", text)
+    if not found:
+        raise argparse.ArgumentTypeError(f"expected a form like unet:8x64x64x128, got {text!r}")
+    shape = tuple(map(int, found[2].split("x")))
+    return Network(found[1], shape, blocks=6, scanned=bool(found[3]))
+
+
+def _contender(text: str) -> str:
+    if text in results.CONTENDERS:
+        return text
+    path, _, name = text.rpartition(":")
+    if not Path(path).is_file():
+        known = ", ".join(results.CONTENDERS)
+        raise argparse.ArgumentTypeError(f"expected {known} or FILE.py:NAME, got {text!r}")
+    return f"{Path(path).resolve()}:{name}"  # the process that compiles runs in another folder
+
+
+def _rows(options: argparse.Namespace) -> list[Row | Network]:
+    rows: list[Row | Network] = []
+    if options.network:
+        for dtype in options.dtype:
+            rows += [dataclasses.replace(each, dtype=dtype) for each in options.network]
+    else:
+        for part in suites.chosen(suites.ABSENT, options).values():
+            rows += part
+    for index, row in enumerate(rows):
+        if options.blocks and isinstance(row, Network):
+            rows[index] = dataclasses.replace(row, blocks=options.blocks)
+    return rows
+
+
+def _contenders(device: str, job: Job, options: argparse.Namespace) -> list[str]:
+    """Those that are compiled for a job. Flax comes first."""
+    if options.check:
+        limits = options.limits[device][job.name]
+        return ["flax", *dict.fromkeys(results.contender_and_count(name)[0] for name in limits)]
+    chosen = list(options.contenders)
+    if device != devices.H100 or options.no_kernels:
+        chosen = [each for each in chosen if each != "gpu"]
+    if not isinstance(job.row, Network):
+        chosen = [each for each in chosen if not wraps_flax(each)]
+    return ["flax", *chosen]
+
+
 def _unknown_names(limits: dict[str, results.Limits]) -> list[str]:
     rows = [row for suite in suites.ABSENT.values() for row in suite]
     jobs = [Job(row, which) for row in rows for which in PASSES]
@@ -108,7 +170,10 @@ def _unknown_names(limits: dict[str, results.Limits]) -> list[str]:
     unknown = limits.keys() - set(devices.DEVICES)
     for each in limits.values():
         unknown |= each.keys() - known
-        unknown |= {count for counts in each.values() for count in counts} - set(Counts._fields)
+        for name in set().union(*each.values()):
+            contender, count = results.contender_and_count(name)
+            if contender not in results.CONTENDERS or count not in Counts._fields:
+                unknown.add(name)
     return sorted(unknown)
 
 
@@ -116,11 +181,11 @@ def _tabulated(
     device: str, jobs: list[Job], options: argparse.Namespace
 ) -> Iterator[tuple[Job, Result]]:
     """Each job's result, printed as it comes from the process that compiles."""
-    with_kernels = device == devices.H100 and not (options.no_kernels or options.check)
-    with_networks = any(isinstance(job.row, Network) for job in jobs) and not options.check
-    contenders = ["flax", "normjax"] + ["gpu"] * with_kernels + ["rewritten"] * with_networks
+    orders = {job: _contenders(device, job, options) for job in jobs}
+    contenders = list(dict.fromkeys(each for order in orders.values() for each in order))
     versions = ", ".join(map(" ".join, devices.versions(device).items()))
-    print(f"## {device}\n\nCost: {results.UNITS[device]}. MB: peak memory. With {versions}.\n")
+    print(f"## {device}\n\nCost: {results.UNITS[device]}. MB: peak memory. With {versions}.")
+    print("Under each contender: its cost / peak memory / temporary memory, over Flax's.\n")
     print(report.table(results.header(contenders), []), flush=True)
 
     code = "from experiments.benchmarks.absent import worker; worker.work()"
@@ -133,15 +198,19 @@ def _tabulated(
         env=os.environ | devices.ENVIRONMENT,
     ) as child:
         assert child.stdin and child.stdout
-        pickle.dump((device, jobs, contenders, *folders), child.stdin)
+        pickle.dump((device, orders, *folders), child.stdin)
         child.stdin.close()
+        found = []
         for job in jobs:
             try:
                 result = pickle.load(child.stdout)
             except EOFError:
                 sys.exit(f"The compiler for {device} ended, status {child.wait()}, at {job.name}.")
             print(report.line(results.cells(job, result, contenders)), flush=True)
+            found.append(result)
             yield job, result
+    if len(jobs) > 1 and all(isinstance(job.row, Network) for job in jobs):
+        print(report.line(results.mean_cells(found, contenders)))
     print()
 
 

@@ -19,6 +19,11 @@ ENVIRONMENT = {
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "TPU_LOG_DIR": "disabled",
 }
+# The counts are settled before machine code is made, so no time is spent on making that good.
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    H100: {"xla_backend_optimization_level": 0},
+    V5E: {},
+}
 _COMPILERS = {
     H100: (r"jax[-_]cuda\d+[-_]pjrt", 'JAX\'s CUDA plugin is missing: pip install "jax[cuda13]"'),
     V5E: (r"libtpu", 'libtpu is missing: pip install "jax[tpu]"'),

@@ -15,6 +15,8 @@ _COLLECTIVE = re.compile(
 _SCRATCH = re.compile(r", [su]8\[\d+\]")  # the last result of a call to cuBLAS or cuDNN
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 _ELEMENTWISE = {"convert", "bitcast", "add", "subtract", "reduce-precision"}
+_SLICES = {"slice", "dynamic-slice"}
+_UPDATE = "dynamic-update-slice"  # in place: a `scan` stacks its results with it
 _ON_CHIP = "S("  # in a TPU's layouts
 
 
@@ -48,12 +50,15 @@ class Program:
         return sum(bool(_COLLECTIVE.fullmatch(each.op)) for each in every)
 
     def kernels(self, computation: str = "ENTRY") -> Iterator[Kernel]:
+        """Each kernel that runs, so those of a loop come once for each trip."""
         body = self._computations[computation]
         types = {each.name: each.type for each in body}
         for each in body:
-            if each.op in ("while", "conditional"):
-                raise ValueError(f"What a {each.op} costs depends on the data: {each.name}.")
-            if each.op == "call":
+            if each.op == "conditional":
+                raise ValueError(f"What a conditional costs depends on the data: {each.name}.")
+            if each.op == "while":
+                yield from list(self.kernels(_callee(each))) * _trip_count(each)
+            elif each.op == "call":
                 yield from self.kernels(_callee(each))
             elif not _is_free(each):
                 cycles = re.findall(r'"estimated_cycles":"(\d+)"', each.attributes)
@@ -65,14 +70,17 @@ class Program:
         written = _bytes(
             _SCRATCH.sub("", kernel.type) if kernel.op == "custom-call" else kernel.type
         )
-        if kernel.op == "slice":
+        if kernel.op in _SLICES:
             return 2 * written
+        if kernel.op == _UPDATE:
+            return 2 * _bytes(types[kernel.operands[1]])
         reads: list[float] = [_bytes(types[name]) for name in kernel.operands]
         if kernel.op == "fusion":
             body = self._computations[_callee(kernel)]
             for each in body:
                 if each.op == "parameter":
                     reads[int(each.arguments)] *= _share_read(each, body)
+            written -= _left_in_place(body)
         return written + sum(reads)
 
 
@@ -81,7 +89,28 @@ def _is_free(each: Instruction) -> bool:
 
 
 def _callee(each: Instruction) -> str:
-    return re.findall(r"(?:calls|to_apply)=(%[\w.-]+)", each.attributes)[0]
+    return re.findall(r"(?:calls|to_apply|body)=(%[\w.-]+)", each.attributes)[0]
+
+
+def _trip_count(loop: Instruction) -> int:
+    found = re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes)
+    if not found:
+        raise ValueError(f"How long a while loop runs depends on the data: {loop.name}.")
+    return int(found[1])
+
+
+def _left_in_place(body: list[Instruction]) -> int:
+    """The bytes of a fusion's results that it does not write, as it updates only a slice."""
+    by_name = {each.name: each for each in body}
+
+    def unwritten(result: Instruction) -> int:
+        if result.op in ("tuple", "bitcast"):
+            return sum(unwritten(by_name[name]) for name in result.operands)
+        if result.op == _UPDATE:
+            return _bytes(result.type) - _bytes(by_name[result.operands[1]].type)
+        return 0
+
+    return unwritten(body[-1])
 
 
 def _bytes(types: str, on_chip: bool = False) -> int:
@@ -107,8 +136,12 @@ def _share_read(value: Instruction, body: list[Instruction]) -> float:
         for user in (each for each in body if value.name in each.operands):
             if user.op in _ELEMENTWISE:
                 found |= parts(user)
+            elif user.op in _SLICES and user.operands[0] == value.name:
+                found[user.name] = count(user) / count(value)
+            elif user.op == _UPDATE and user.operands[0] == value.name:
+                found[user.name] = 0
             else:
-                found[user.name] = count(user) / count(value) if user.op == "slice" else 1
+                found[user.name] = 1
         return found or {value.name: 1}
 
     return min(sum(parts(value).values()), 1)
