@@ -8,7 +8,7 @@ import numpy as np
 from flax import core, nnx, traverse_util
 from flax import linen as nn
 
-from normjax._tools.folding.flow import traceable
+from normjax._jax.shapes import traceable
 from normjax.interop._layer import (
     NORMS,
     Layer,

@@ -10,7 +10,7 @@ from flax import linen as nn
 from flax.core import FrozenDict
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from normjax.linen._convert import convert
+from normjax.linen._convert import converted
 from normjax.linen._subclass import Model
 from normjax.linen._weights import BAKED, BAKING
 
@@ -39,7 +39,7 @@ def bake_weights(
     >>> print(baked["params"]["layer_instance"]["kernel"].ravel().round(3))
     [0.6 0.8]
     """
-    model = convert(model)
+    model = converted(model)
 
     @jax.jit
     def bake(variables: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ from normjax._tools.diagnosis import causes
 from normjax._tools.diagnosis.observing import observe, with_receipts
 from normjax._tools.diagnosis.report import Diagnosis
 from normjax.linen._calls import POOL, STATS
-from normjax.linen._convert import convert
+from normjax.linen._convert import converted
 from normjax.linen._intercept import intercept
 from normjax.linen._training import UNPACKING, Path, Variables, map_layers, moving_stats
 
@@ -43,7 +43,7 @@ def diagnose(
     >>> normjax.linen.diagnose(model, model.init(jax.random.key(0), x), [x], show=False).problems
     {'layers_0': 'never-updated'}
     """
-    converted, positions = convert(model), causes.Positions()
+    model, positions = converted(model), causes.Positions()
 
     def number(path: Path, stats: Variables) -> Variables:
         return {**stats, POOL: positions.pool(path, moving_stats(stats))}
@@ -51,7 +51,7 @@ def diagnose(
     @jax.jit
     def step(variables: Variables, batch: Any) -> Any:
         with intercept(_keep_callbacks, _keep_callbacks):
-            result = converted.apply(variables, batch, **{"mutable": [STATS], **kwargs})
+            result = model.apply(variables, batch, **{"mutable": [STATS], **kwargs})
         return [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
 
     calls = observe(

@@ -11,8 +11,9 @@ from flax import linen as nn
 from flax.linen.dtypes import promote_dtype
 
 from normjax._jax.marks import mark
+from normjax._jax.shapes import traceable
 from normjax._layers.running import RunningStats
-from normjax._tools.folding.flow import Flow, opaque, traceable
+from normjax._tools.folding.flow import Flow, opaque
 from normjax._tools.folding.layers import custom_function, mark_linear, mark_norm, unserved
 from normjax._tools.folding.plan import Layer
 from normjax.linen._calls import STATS

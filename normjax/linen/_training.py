@@ -4,26 +4,27 @@ They write beside each layer's statistics in `batch_stats`, the one collection t
 loop and lifted transformation already carries to a batch norm.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import linen as nn
 from flax.core import FrozenDict
 
 from normjax._layers import pooling
-from normjax._layers.running import RunningStats
 from normjax._ops.moving import MovingStats
+from normjax._tools import statistics
 from normjax._tools.batches import stream
-from normjax._tools.recalibration import warn_of_no_layers, warn_of_unmeasured
-from normjax.linen._calls import FROZEN, POOL, STATS, UPDATES
-from normjax.linen._convert import convert
+from normjax._tools.view import kinds
+from normjax._tools.view.paths import Path
+from normjax.linen._calls import STATS
+from normjax.linen._convert import converted
+from normjax.linen._tracing import Key, entries
 from normjax.linen._unconverted import warn_when_ignored
+from normjax.linen._view import Variables, view_of_statistics
+from normjax.linen._weights import CONVERGING
 
-Variables = Mapping[str, Any]
-Path = tuple[str, ...]
 UNPACKING = "method=lambda model, batch: model(batch[0]), which is Linen's forward="
 
 
@@ -45,11 +46,9 @@ def freeze(variables: Variables, *paths: str) -> Variables:
     >>> print(y.ravel().round(3), new["batch_stats"]["mean"])
     [1. 5.] [0.]
     """
-    frozen = map_layers(lambda _, stats: _marked(stats), variables, paths)
-    if not layers_in(variables.get(STATS)):
-        warn_of_no_layers("freeze")
+    view = view_of_statistics(variables)
     warn_when_ignored()
-    return frozen
+    return view.written(statistics.set_frozen(view, True, paths))
 
 
 def unfreeze(variables: Variables, *paths: str) -> Variables:
@@ -61,10 +60,8 @@ def unfreeze(variables: Variables, *paths: str) -> Variables:
     >>> sorted(normjax.linen.unfreeze(variables)["batch_stats"])
     ['mean', 'var']
     """
-    thawed = map_layers(lambda _, stats: _without(FROZEN, stats), variables, paths)
-    if not layers_in(variables.get(STATS)):
-        warn_of_no_layers("unfreeze")
-    return thawed
+    view = view_of_statistics(variables)
+    return view.written(statistics.set_frozen(view, False, paths))
 
 
 def accumulate(variables: Variables, steps: int) -> Variables:
@@ -86,17 +83,9 @@ def accumulate(variables: Variables, steps: int) -> Variables:
     [3.] [13.5]
     """
     pooling.check_steps(steps)
-
-    def set_pool(_: Path, stats: Variables) -> Variables:
-        if steps == 1 or is_running_norm(stats):
-            return _without(POOL, stats)
-        return {**stats, POOL: pooling.accumulation_pool(moving_stats(stats), steps)}
-
-    pooled = map_layers(set_pool, variables)
-    if all(map(is_running_norm, layers_in(variables.get(STATS)).values())):
-        warn_of_no_layers("accumulate")
+    view = view_of_statistics(variables)
     warn_when_ignored()
-    return pooled
+    return view.written(statistics.accumulate(view, steps))
 
 
 def recalibrate(
@@ -132,80 +121,57 @@ def recalibrate(
     >>> print(stats["mean"], stats["var"])
     [6.] [26.]
     """
-    converted = convert(model)
-
-    def prepare(_: Path, stats: Variables) -> Variables:
-        if FROZEN in stats or is_running_norm(stats):
-            return _marked(stats)
-        return {**stats, POOL: pooling.recalibration_pool(moving_stats(stats))}
-
-    start = map_layers(prepare, variables)
-    others, end = _without(STATS, start), start.get(STATS, {})
+    model, view = converted(model), view_of_statistics(variables)
+    start = statistics.start_recalibration(view)
+    spectra = _spectra(variables)
+    mutable = sorted({STATS, *(key[0] for key in spectra)})
+    prepared = view.written(start)
+    fixed = {name: tree for name, tree in prepared.items() if name not in mutable}
+    state = {name: tree for name, tree in prepared.items() if name in mutable}
 
     @jax.jit
-    def step(others: Variables, stats: Variables, batch: Any) -> Variables:
-        return converted.apply({**others, STATS: stats}, batch, mutable=[STATS], **kwargs)[1][STATS]
+    def measure(fixed: Variables, state: Variables, batch: object) -> Variables:
+        return model.apply({**fixed, **state}, batch, mutable=mutable, **kwargs)[1]
 
-    paths = [path for path, stats in layers_in(end).items() if FROZEN not in stats]
-    if paths:
-        end = stream(
-            lambda stats, batch: step(others, stats, batch),
-            end,
-            batches,
+    is_stale = bool(spectra)
+
+    def advance(state: Variables, batch: object) -> Variables:
+        # Only a call reaches a spectral norm's weights. One is enough, and it takes an SVD.
+        nonlocal is_stale
+        with CONVERGING(is_stale):
+            is_stale = False
+            return measure(fixed, state, batch)
+
+    if start.pools or spectra:
+        state = stream(
+            advance,
+            state,
+            batches if start.pools else itertools.islice(batches, 1),
             tool="recalibrate",
             unpacking=None if "method" in kwargs else UNPACKING,
             progress_label="Recalibrating" if progress else None,
         )
-    results = layers_in(end)
-    warn_of_unmeasured({path: results[path][POOL] for path in paths})
 
-    def take_result(path: Path, stats: Variables) -> Variables:
-        if path not in paths or not np.any(results[path][POOL]["count"]):
-            return stats
-        measured = (name for name in (*MovingStats._fields, UPDATES) if name in results[path])
-        return {**stats, **{name: results[path][name] for name in measured}}
-
-    return map_layers(take_result, variables)
+    states = statistics.measuring_states(view_of_statistics({**fixed, **state}))
+    changes = statistics.finish_recalibration(view, states, has_spectra=bool(spectra))
+    changes.values.update(_spectra(state))
+    return view.written(changes)
 
 
-def is_running_norm(stats: Variables) -> bool:
-    return all(name in stats for name in RunningStats._fields)
-
-
-def _marked(stats: Variables) -> Variables:
-    # The statistics' shape lets the mark follow them through scan and vmap, and into any format.
-    return {**stats, FROZEN: jnp.ones_like(moving_stats(stats).var)}
+def _spectra(variables: Variables) -> dict[Key, jax.Array]:
+    """The `u` and `sigma` of every spectral norm, which Flax names as "Dense_0/kernel/u"."""
+    endings = tuple(f"/{name}" for name in kinds.SPECTRAL_NORM.statistics)
+    found = entries({name: tree for name, tree in variables.items() if name != "params"})
+    return {key: value for key, value in found.items() if str(key[-1]).endswith(endings)}
 
 
 def moving_stats(stats: Variables) -> MovingStats:
     return MovingStats(*nn.meta.unbox((stats["mean"], stats["var"])))
 
 
-def _without(key: str, mapping: Variables) -> Variables:
-    return {name: value for name, value in mapping.items() if name != key}
-
-
-def layers_in(tree: Any, path: Path = ()) -> dict[Path, Variables]:
-    """Each batch or running norm's part of a `batch_stats` collection."""
-    if not isinstance(tree, Mapping):
-        return {}
-    if all(name in tree and not isinstance(tree[name], Mapping) for name in MovingStats._fields):
-        return {path: tree}
-    below = (layers_in(child, (*path, name)) for name, child in tree.items())
-    return {path: stats for layers in below for path, stats in layers.items()}
-
-
-def map_layers(
-    change: Callable[[Path, Variables], Variables], variables: Variables, paths: Iterable[str] = ()
-) -> Variables:
-    """A copy of `variables` with `change` applied to the batch norms below `paths`, or to all."""
-    if not isinstance(variables, Mapping) or not {STATS, "params"} & variables.keys():
-        found = list(variables) if isinstance(variables, Mapping) else type(variables).__name__
-        raise TypeError(
-            f"Expected Linen variables, with the collection {STATS!r} or 'params', but got "
-            f"{found}. Pass the whole dict, such as {{'params': ..., {STATS!r}: ...}}."
-        )
-    chosen = _below(layers_in(variables.get(STATS)), paths)
+def map_layers(change: Callable[[Path, Variables], Variables], variables: Variables) -> Variables:
+    """A copy of `variables` with `change` applied to each batch or running norm's statistics."""
+    chosen = {layer.path for layer in view_of_statistics(variables).layers}
 
     def rebuild(tree: Any, path: Path) -> Any:
         if path in chosen:
@@ -216,20 +182,5 @@ def map_layers(
 
     result = dict(variables)
     if STATS in result:
-        stats = rebuild(result[STATS], ())
-        result[STATS] = FrozenDict(stats) if isinstance(result[STATS], FrozenDict) else stats
+        result[STATS] = rebuild(result[STATS], ())
     return FrozenDict(result) if isinstance(variables, FrozenDict) else result
-
-
-def _below(layers: Iterable[Path], paths: Iterable[str]) -> set[Path]:
-    names = {"".join(f"{part}/" for part in layer): layer for layer in layers}
-    chosen = set() if paths else set(names.values())
-    for path in paths:
-        if not isinstance(path, str):
-            raise TypeError(f"A path is a string such as 'backbone/block_0', but got {path!r}.")
-        found = {layer for name, layer in names.items() if name.startswith(f"{path.strip('/')}/")}
-        if not found:
-            known = ", ".join(name.rstrip("/") for name in names) or "none"
-            raise ValueError(f"There is no batch norm at or below {path!r}. There are: {known}.")
-        chosen |= found
-    return chosen

@@ -10,7 +10,7 @@ from typing import Any
 
 from flax import linen as nn
 
-from normjax._tools.recalibration import layer_name
+from normjax._tools.view.paths import layer_name
 from normjax.linen._calls import FROZEN, POOL, STATS
 from normjax.linen._convert import is_converting
 

@@ -93,7 +93,7 @@ class SpectralNorm(nn.SpectralNorm):
 def weight_norm(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     def normalize(name: str, weight: jax.Array) -> jax.Array | None:
         name = _stored_name(wrapper, "params", name, "scale")
-        if not _matches(wrapper.variable_filter, name):
+        if not matches_filter(wrapper.variable_filter, name):
             return None
         axes, scale = weights.kept_axes(wrapper.feature_axes, weight.shape), None
         if wrapper.use_scale:
@@ -115,7 +115,7 @@ def spectral_norm(wrapper: Any, /, *args: Any, update_stats: bool, **kwargs: Any
 
     def normalize(name: str, weight: jax.Array) -> jax.Array | None:
         name = _stored_name(wrapper, collection, name, "u")
-        if not _matches(variable_filter, name):
+        if not matches_filter(variable_filter, name):
             return None
         if not weights.has_spectrum(weight.shape, wrapper.n_steps, wrapper.error_on_non_matrix):
             return None
@@ -126,7 +126,7 @@ def spectral_norm(wrapper: Any, /, *args: Any, update_stats: bool, **kwargs: Any
 
         u = wrapper.variable(collection, f"{name}/u", draw)
         sigma = wrapper.variable(collection, f"{name}/sigma", jnp.ones, (), stored)
-        if CONVERGING.value:
+        if CONVERGING.value and wrapper.is_mutable_collection(collection):
             stale = weights.Spectrum(u.value, sigma.value)
             u.value, sigma.value = weights.converged_spectrum(weight, stale)
         normalized, spectrum = weights.spectral_norm(
@@ -146,7 +146,7 @@ def spectral_norm(wrapper: Any, /, *args: Any, update_stats: bool, **kwargs: Any
     return y
 
 
-def _matches(variable_filter: Iterable[str] | None, name: str) -> bool:
+def matches_filter(variable_filter: Iterable[str] | None, name: str) -> bool:
     wanted = [variable_filter] if isinstance(variable_filter, str) else variable_filter
     return not wanted or any(each in name for each in wanted)
 

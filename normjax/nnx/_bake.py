@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from flax import nnx
 
-from normjax._tools.recalibration import layer_name
+from normjax._tools.view.paths import layer_name
 from normjax.nnx._graph import check_module, graph_nodes
 from normjax.nnx._weights import SpectralNorm, WeightNorm, upgrade_wrapper
 

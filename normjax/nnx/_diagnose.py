@@ -11,7 +11,7 @@ from normjax._tools.diagnosis import causes
 from normjax._tools.diagnosis.observing import observe
 from normjax._tools.diagnosis.report import Diagnosis
 from normjax.nnx._batch_norm import moving_stats, set_pool
-from normjax.nnx._convert import convert
+from normjax.nnx._convert import converted
 from normjax.nnx._graph import check_module, graph_nodes
 from normjax.nnx._training import UNPACKING, Forward, run, upgraded_batch_norms
 
@@ -39,7 +39,7 @@ def diagnose(
     {'layers.0': 'lagging'}
     """
     check_module(model)
-    copy: Any = convert(model)
+    copy: Any = converted(model)
     copy.eval()
     nodes, positions = graph_nodes(copy), causes.Positions()
     for path, layer in upgraded_batch_norms(nodes).items():

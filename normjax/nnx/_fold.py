@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
-from normjax._tools.folding.flow import traceable
+from normjax._jax.shapes import traceable
 from normjax._tools.folding.plan import FoldReport, Merger, own_copy, plan, warn_if_idle
 from normjax.nnx._batch_norm import BatchNorm
 from normjax.nnx._fold_layer import FoldedNorm

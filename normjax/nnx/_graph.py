@@ -5,7 +5,7 @@ from typing import Any
 
 from flax import nnx
 
-from normjax._tools.recalibration import layer_name
+from normjax._tools.view.paths import layer_name
 
 Path = tuple[Any, ...]
 

@@ -8,13 +8,16 @@ import jax
 from flax import nnx
 
 from normjax._layers import pooling
-from normjax._layers.pooling import BatchState
+from normjax._tools import statistics
 from normjax._tools.batches import stream
-from normjax._tools.recalibration import layer_name, warn_of_no_layers, warn_of_unmeasured
-from normjax.nnx._batch_norm import BatchNorm, get_state, moving_stats, set_pool, store_state
+from normjax._tools.view import kinds
+from normjax._tools.view.model import Variable
+from normjax._tools.view.paths import layer_name
+from normjax.nnx._batch_norm import BatchNorm
 from normjax.nnx._convert import is_foreign_subclass, upgrade
-from normjax.nnx._graph import Path, check_module, graph_nodes
-from normjax.nnx._running import RunningNorm
+from normjax.nnx._graph import Path, check_module
+from normjax.nnx._view import NnxView, view_of
+from normjax.nnx._weights import converge_spectra
 
 Forward = Callable[[Any, Any], Any]
 UNPACKING = "forward=lambda model, batch: model(batch[0])"
@@ -35,12 +38,8 @@ def freeze(module: nnx.Module) -> None:
     >>> print(layer(jnp.array([[1.0], [5.0]])).ravel().round(3), layer.mean[...])
     [1. 5.] [0.]
     """
-    nodes = _nodes(module)
-    layers = [*upgraded_batch_norms(nodes).values(), *_only(RunningNorm, nodes).values()]
-    if not layers:
-        warn_of_no_layers("freeze")
-    for layer in layers:
-        layer.frozen = True
+    view = controlled_view(module)
+    view.write(statistics.set_frozen(view, True))
 
 
 def unfreeze(module: nnx.Module) -> None:
@@ -54,12 +53,9 @@ def unfreeze(module: nnx.Module) -> None:
     >>> layer.frozen
     False
     """
-    layers = _only(nnx.BatchNorm | RunningNorm, _nodes(module)).values()
-    if not layers:
-        warn_of_no_layers("unfreeze")
-    for layer in layers:
-        if isinstance(layer, BatchNorm | RunningNorm):
-            layer.frozen = False
+    check_module(module)
+    view = view_of(module)
+    view.write(statistics.set_frozen(view, False))
 
 
 def accumulate(module: nnx.Module, steps: int) -> None:
@@ -81,12 +77,8 @@ def accumulate(module: nnx.Module, steps: int) -> None:
     [3.] [13.5]
     """
     pooling.check_steps(steps)
-    layers = upgraded_batch_norms(_nodes(module)).values()
-    if not layers:
-        warn_of_no_layers("accumulate")
-    for layer in layers:
-        pool = pooling.accumulation_pool(moving_stats(layer), steps) if steps > 1 else None
-        set_pool(layer, pool)
+    view = controlled_view(module)
+    view.write(statistics.accumulate(view, steps))
 
 
 def recalibrate(
@@ -118,64 +110,75 @@ def recalibrate(
     >>> print(layer.mean[...], layer.var[...])
     [6.] [26.]
     """
-    originals = _nodes(model)
+    check_module(model)
     copy = nnx.clone(model, graph=True)
     copy.eval()
-    start = {}
-    for path, layer in upgraded_batch_norms(_nodes(copy)).items():
-        if not layer.frozen:
-            moving = moving_stats(layer)
-            start[path] = get_state(layer, moving)._replace(pool=pooling.recalibration_pool(moving))
-    paths, results = tuple(start), list(start.values())
-    if paths:
+    view = controlled_view(copy)
+    view.write(statistics.start_recalibration(view))
+    has_spectra = any(each.kind is kinds.SPECTRAL_NORM and each.normalizes for each in view.layers)
+    if has_spectra:
+        converge_spectra(copy)  # first, as the batch norms must see the weights that will run
+
+    view = view_of(copy)
+    states = statistics.measuring_states(view)
+    if states:
         graphdef, state = nnx.split(copy, graph=True)
-        results = stream(
-            functools.partial(_recalibration_step, graphdef, forward, paths, state),
-            results,
+        states = stream(
+            functools.partial(_measure, graphdef, forward, state),
+            states,
             batches,
             tool="recalibrate",
             unpacking=UNPACKING if forward is None else None,
             progress_label="Recalibrating" if progress else None,
         )
-    warn_of_unmeasured({path: each.pool or {} for path, each in zip(paths, results, strict=True)})
-    for path, result in zip(paths, results, strict=True):
-        store_state(originals[path], result._replace(pool=None))
+
+    original = view_of(model)
+    changes = statistics.finish_recalibration(original, states, has_spectra)
+    for old, new in zip(_spectra(original), _spectra(view), strict=True):
+        changes.values[old.key] = new.value
+    original.write(changes)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _recalibration_step(
-    graphdef: Any,
+def _spectra(view: NnxView) -> list[Variable]:
+    """The `u` and `sigma` of every spectral norm, in an order that a copy of the model shares."""
+    wrappers = view.select(lambda kind: kind is kinds.SPECTRAL_NORM)
+    found = []
+    for wrapper in sorted(wrappers, key=lambda layer: layer.path):
+        for normalized in wrapper.normalizes:
+            found += normalized.variables.values()
+    return found
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _measure(
+    graphdef: nnx.GraphDef,
     forward: Forward | None,
-    paths: tuple[Path, ...],
-    state: Any,
-    carry: list[BatchState],
-    batch: Any,
-) -> list[BatchState]:
+    state: nnx.State,
+    states: statistics.States,
+    batch: object,
+) -> statistics.States:
+    """The batch norms' states after one more batch."""
     model = nnx.merge(graphdef, state, copy=True)
-    found = _nodes(model)
-    layers = [found[path] for path in paths]
-    for layer, carried in zip(layers, carry, strict=True):
-        set_pool(layer, carried.pool)
-        store_state(layer, carried._replace(pool=None))
+    view = view_of(model)
+    view.write(statistics.store_states(view, states))
     run(model, forward, batch)
-    return [get_state(layer, moving_stats(layer)) for layer in layers]
+    return statistics.measuring_states(view_of(model))
 
 
-def run(model: Any, forward: Forward | None, batch: Any) -> Any:
+def run(model: Any, forward: Forward | None, batch: object) -> object:
     return model(batch) if forward is None else forward(model, batch)
 
 
-def _nodes(module: nnx.Module) -> dict[Path, Any]:
-    check_module(module)
-    return graph_nodes(module)
-
-
-def _only(kind: Any, nodes: dict[Path, Any]) -> dict[Path, Any]:
-    return {path: node for path, node in nodes.items() if isinstance(node, kind)}
+def controlled_view(model: nnx.Module) -> NnxView:
+    """The view of a model whose batch norms are made normjax's, in place, so that they obey."""
+    check_module(model)
+    layers = view_of(model).select(lambda kind: kind.pools)
+    upgraded_batch_norms({layer.path: layer.module for layer in layers})
+    return view_of(model)
 
 
 def upgraded_batch_norms(nodes: dict[Path, Any]) -> dict[Path, BatchNorm]:
-    layers = _only(nnx.BatchNorm, nodes)
+    layers = {path: node for path, node in nodes.items() if isinstance(node, nnx.BatchNorm)}
     for path, layer in layers.items():
         if is_foreign_subclass(layer):
             raise TypeError(

@@ -66,7 +66,7 @@ def test_nnx_leaves_subclasses_and_says_so():
         pass
 
     ours = normjax.nnx.LayerNorm(3, activation="relu", rngs=nnx.Rngs(0))
-    with pytest.warns(UserWarning, match=r"'layers/0' \(Mine\)\. "):
+    with pytest.warns(UserWarning, match=r"'layers.0' \(Mine\)\. "):
         model = normjax.nnx.convert(nnx.Sequential(Mine(3, rngs=nnx.Rngs(0)), ours))
     assert type(model.layers[0]) is Mine
     assert model.layers[1].activation == "relu"

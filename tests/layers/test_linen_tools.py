@@ -45,6 +45,10 @@ def means(variables):
 
 @pytest.mark.parametrize("model", [Parallel(), normjax.linen.convert(Parallel(nn))])
 def test_freeze_by_path(model, variables):
+    for spelling in ("block.layers_0", "block/layers_0", "/block/"):
+        assert_same(
+            normjax.linen.freeze(variables, spelling), normjax.linen.freeze(variables, "block")
+        )
     step, x = jax.jit(train, static_argnums=0), TWO_BATCHES[1]
     frozen = normjax.linen.freeze(variables, "a", "block")
     for _ in range(2):
@@ -125,7 +129,7 @@ def test_tools_keep_the_type_of_mapping(variables):
 
 
 def test_bad_arguments(variables):
-    with pytest.raises(ValueError, match=r"below 'bloc'\. There are: a, ab, block/layers_0\."):
+    with pytest.raises(ValueError, match=r"below 'bloc'\. There are: a, ab, block.layers_0\."):
         normjax.linen.freeze(variables, "bloc")
     with pytest.raises(TypeError, match="A path is a string"):
         normjax.linen.freeze(variables, ["a"])
@@ -154,7 +158,7 @@ def test_recalibrate_pools_by_count_and_changes_nothing_else(api):
 def test_recalibrate_spares_frozen_layers_and_reports_bad_batches(variables):
     frozen = normjax.linen.freeze(variables, "ab")
     batches = [(x, 0) for x in (*TWO_BATCHES, TWO_BATCHES[0] * np.nan)]
-    with pytest.warns(RuntimeWarning, match=r"in 'a', 'block/layers_0'\."):
+    with pytest.warns(RuntimeWarning, match=r"in 'a', 'block.layers_0'\."):
         new = normjax.linen.recalibrate(
             Parallel(), frozen, batches, method=lambda model, batch: model(batch[0])
         )

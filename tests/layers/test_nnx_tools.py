@@ -58,7 +58,7 @@ def test_tools_refuse_what_they_cannot_control(tool):
         pass
 
     model = nnx.Sequential(batch_norm(nnx), Mine(1, rngs=nnx.Rngs(0)))
-    with pytest.raises(TypeError, match="'layers/1' is a Mine"):
+    with pytest.raises(TypeError, match="'layers.1' is a Mine"):
         tool(model)
     assert type(model.layers[0]) is nnx.BatchNorm
     with pytest.raises(TypeError, match="Expected an NNX module"):
@@ -145,7 +145,7 @@ def test_recalibrate_lets_go_of_each_batch(capsys):
 def test_recalibrate_leaves_out_a_bad_batch_and_says_so():
     model = nnx.Sequential(batch_norm())
     bad = np.array([[1.0], [np.inf]], np.float32)
-    with pytest.warns(RuntimeWarning, match="'layers/0'"):
+    with pytest.warns(RuntimeWarning, match="'layers.0'"):
         normjax.nnx.recalibrate(model, [TWO_BATCHES[0], bad, TWO_BATCHES[1]])
     assert stats(model.layers[0]) == (6, 26)
 
@@ -252,7 +252,7 @@ def test_an_abstract_model_gets_the_pool_that_a_checkpoint_needs():
 )
 def test_tools_say_that_they_cannot_see_through_the_bridge(tool):
     model = nnx.Sequential(nnx.bridge.ToNNX(nn.BatchNorm(use_running_average=False)))
-    with pytest.warns(UserWarning, match="ToNNX, at 'layers/0'"):
+    with pytest.warns(UserWarning, match="ToNNX, at 'layers.0'"):
         tool(model)
 
 

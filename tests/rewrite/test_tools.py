@@ -54,14 +54,43 @@ def init(model, *args):
 
 
 def test_convert_names_what_it_left():
-    for _ in range(2):
-        with pytest.warns(UserWarning, match="norms in Whiten as .* normjax.rewrite") as caught:
-            init(normjax.linen.convert(Stack()), True)
-        assert all("Whiten" in str(each.message) for each in caught)
-    with pytest.warns(UserWarning, match=r"layers/1' \(Steady\) as .* normjax.rewrite"):
-        normjax.nnx.convert(abstract(lambda: [Steady(), nnx.RMSNorm(4, rngs=nnx.Rngs(0))]))
-    with pytest.warns(UserWarning, match="changes nothing.* normjax.rewrite"):
-        normjax.nnx.convert(abstract(list))
+    left = r"norms in `[^`]*helpers.py:\d+`, `blocks.whiten` as .* normjax.rewrite"
+    with pytest.warns(UserWarning, match=left):
+        normjax.linen.convert(Stack(), X, train=True)
+    model = abstract(lambda: [Steady(), nnx.RMSNorm(4, rngs=nnx.Rngs(0))])
+    with pytest.warns(UserWarning, match="norms in `layers.1` as .* normjax.rewrite"):
+        normjax.nnx.convert(model, X)
+
+
+def test_without_an_example_convert_runs_nothing_of_the_users():
+    calls = []
+
+    class ClipByNorm(nnx.Module):
+        def __call__(self, x):
+            calls.append(x)
+
+    class Counted(nn.Module):
+        def __call__(self, x):
+            calls.append(x)
+            return rms(x)
+
+    model = abstract(lambda: [ClipByNorm(), nnx.RMSNorm(4, rngs=nnx.Rngs(0))])
+    weight_decay_mask(normjax.nnx.convert(model))
+    assert not calls
+    init(normjax.linen.convert(nn.Sequential([Counted(), nn.RMSNorm()])))
+    assert len(calls) == 1
+
+
+def test_convert_says_when_it_changes_nothing():
+    none, ours = "changes nothing: it found none.* normjax.rewrite", "nothing: .* normjax's already"
+    with pytest.warns(UserWarning, match=none):
+        normjax.nnx.convert(abstract(lambda: [Steady()]))
+    with pytest.warns(UserWarning, match=ours):
+        normjax.nnx.convert(normjax.nnx.RMSNorm(4, rngs=nnx.Rngs(0)))
+    for norm, message in [(Whiten(), none), (normjax.linen.RMSNorm(), ours)]:
+        model = nn.Sequential([norm])
+        with pytest.warns(UserWarning, match=message):
+            jax.eval_shape(normjax.linen.convert(model).apply, init(model), X)
 
 
 def test_convert_is_silent_about_norms_that_are_ours():
@@ -75,7 +104,9 @@ def test_convert_is_silent_about_norms_that_are_ours():
         def __call__(self, x):
             return nn.jit(nn.LayerNorm)()(Sound()(x))
 
-    init(normjax.linen.convert(Outer()))
+    model = normjax.linen.convert(Outer(), X)
+    for _ in range(2):  # the second time, nn.jit has the layer's trace in its cache
+        jax.eval_shape(lambda variables, x: model.apply(variables, x), init(model), X)
 
 
 def test_the_mask_of_a_linen_model():
@@ -86,7 +117,7 @@ def test_the_mask_of_a_linen_model():
     }
     mask = weight_decay_mask(Stack(), X, train=True, hand_written=True)
     assert (mask(variables["params"]), mask(variables)) == (expected, {"params": expected})
-    with pytest.warns(UserWarning, match="blocks/whiten/weight. .*hand_written=True"):
+    with pytest.warns(UserWarning, match="`blocks.whiten.weight`. .*hand_written=True"):
         mask = weight_decay_mask(Stack(), X, train=True)
     assert mask(variables["params"])["blocks"]["whiten"]["weight"]
     weight_decay_mask(Stack(), X, train=True, extra_norms=(Whiten,))
@@ -101,9 +132,8 @@ def test_the_mask_of_an_nnx_model():
         0: {"bias": True, "kernel": True},
         1: {"gain": False, "offset": False},
     }
-    for example in ((), (X,)):
-        with pytest.warns(UserWarning, match="hand-written norms: '?layers/1"):
-            weight_decay_mask(model, *example)
+    with pytest.warns(UserWarning, match="hand-written norms: `layers.1"):
+        weight_decay_mask(model, X)
     weight_decay_mask(model, extra_norms=(Steady,))
     with pytest.raises(TypeError, match="no example arguments"):
         weight_decay_mask(model, hand_written=True)

@@ -29,11 +29,6 @@ def opaque(compute: Callable[[], jax.Array]) -> jax.Array:
     return checkpoint_name(jax.jit(normjax_fold_layer)(), "normjax_fold_result")
 
 
-def traceable(leaf: Any) -> Any:
-    """An array for what may be only its shape and dtype. Under a trace it takes no memory."""
-    return jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
-
-
 class Stored(NamedTuple):
     """The value of a watched variable, sliced by each of `scans` in turn."""
 
