@@ -24,6 +24,12 @@ def _compile_quickly(request):
         yield
 
 
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "interpreted: without a GPU, runs the GPU kernels too, in Pallas' interpreter"
+    )
+
+
 def pytest_collection_modifyitems(config, items):
     # Parallel workers must agree on the ids, which a run in one process would not notice.
     if unstable := [item.nodeid for item in items if re.search("at ?0x[0-9a-f]+", item.nodeid)]:

@@ -7,6 +7,7 @@ import pytest
 
 import normjax
 from tests.functions.cases import Case, allowed_error, assert_close, check, compiled, with_gradients
+from tests.gpu.shared import interpreting
 
 OPTIMIZED = True  # see tests/compiling.py
 
@@ -76,7 +77,7 @@ def check_constants(case, function, dtype=np.float32, constants=CONSTANTS):
         assert_close(gradients["x"] / 1024, exact_gradients["x"] / 1024)  # 1e-3 is sqrt(epsilon)
 
 
-@pytest.mark.parametrize("case", SMALL, ids=repr)
+@pytest.mark.parametrize("case", interpreting(SMALL, SMALL[3]), ids=repr)
 def test_constant_sets_give_the_bias(case, implementation):
     interpreted = implementation == "gpu"
     check_constants(
@@ -152,7 +153,7 @@ def test_constant_sets_across_devices(name, implementation):
 @pytest.mark.parametrize(
     "case",
     [
-        *SMALL,
+        *interpreting(SMALL, SMALL[1]),
         Case("rms_norm", (4, 48)),
         Case("l2_norm", (4, 48)),
         Case("local_response_norm", (4, 48), beta=0.5),

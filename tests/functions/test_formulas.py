@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.functions.cases import Case, assert_close, check, with_gradients
+from tests.gpu.shared import interpreting
 
 OPTIMIZED = True  # see tests/compiling.py
 
@@ -61,7 +62,7 @@ CASES = [
 OTHER_DTYPES = ["bfloat16", "float16", "float64"]
 
 
-@pytest.mark.parametrize("case", CASES, ids=repr)
+@pytest.mark.parametrize("case", interpreting(CASES, CASES[7], CASES[10], CASES[15]), ids=repr)
 def test_float32(case, implementation):
     check(case, implementation)
 
@@ -78,7 +79,11 @@ def test_other_dtypes(case, dtype, implementation):
     ("case", "dtype"),
     [
         (Case("layer_norm", (3, 45), dtype="bfloat16", activation="gelu"), "float32"),
-        (Case("add_rms_norm", (3, 45), dtype="float32"), "bfloat16"),
+        pytest.param(
+            Case("add_rms_norm", (3, 45), dtype="float32"),
+            "bfloat16",
+            marks=pytest.mark.interpreted,
+        ),
         (Case("add_layer_norm", (3, 45)), "bfloat16"),
         (Case("batch_norm", (45, 19), dtype="float32"), "float16"),
         (Case("group_norm", (2, 4, 21), num_groups=2, channel_axis=1, dtype="float16"), "bfloat16"),

@@ -31,6 +31,7 @@ def test_three_numbers_near_ten_thousand(implementation):
     assert_to_four_places(y, [-1.2247, 0, 1.2247])
 
 
+@pytest.mark.interpreted
 def test_float16_whose_squares_overflow_or_whose_epsilon_underflows(implementation):
     x = np.float16([[-300, 0, 300], [5, 5, 5]])
     y = normjax.mean_std_norm(x, implementation=implementation)

@@ -7,6 +7,7 @@ import pytest
 
 import normjax
 from tests.functions.cases import DIFFERENTIABLE, Case, assert_close, check, with_gradients
+from tests.gpu.shared import interpreting
 from tests.transformations.norms import kernel_calls
 
 OPTIMIZED = True  # see tests/compiling.py
@@ -51,7 +52,9 @@ OTHERS = [
 ]
 
 
-@pytest.mark.parametrize("case", FUSED + OTHERS, ids=repr)
+@pytest.mark.parametrize(
+    "case", interpreting(FUSED + OTHERS, FUSED[0], FUSED[9], FUSED[10]), ids=repr
+)
 def test_values_and_gradients(case, implementation):
     check(case, implementation)
 
@@ -108,7 +111,7 @@ def test_backward_pass_keeps_only_the_operands(case):
     assert kept <= 1.05 * sum(each.nbytes for name, each in given.items() if name != "residual")
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+@pytest.mark.parametrize("dtype", interpreting([jnp.bfloat16, np.float16], jnp.bfloat16))
 def test_rounding_before_the_scale(dtype, implementation):
     case = Case("rms_norm", (16, 300), round_before_scale=True)
     given, cotangents = case.inputs(dtype), case.cotangents(dtype)
@@ -148,7 +151,7 @@ def test_8_bit_sums_are_normalized_as_rounded(implementation):
     assert (y.tolist(), total.tolist()) == ([0, 0, 0], [64, 64, 64])
 
 
-@pytest.mark.parametrize("activation", ["relu", "silu", "gelu"])
+@pytest.mark.parametrize("activation", interpreting(["relu", "silu", "gelu"], "relu"))
 def test_a_nan_output_spoils_the_gradient_of_its_bias(activation, implementation):
     case = Case("batch_norm", (5, 2), activation=activation)
     given = case.inputs()

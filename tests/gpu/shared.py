@@ -8,32 +8,28 @@ import pytest
 
 from normjax._backends import gpu, registry
 
-# The interpreter takes seconds a test, so by default it runs those whose names have one of these.
-INTERPRETED = (
-    "test_float32[gpu-add_layer_norm-5x257",
-    "test_float32[gpu-batch_norm-3x5x7x33",
-    "test_float32[gpu-rms_norm-3x760",
-    "test_result_in_another_dtype[gpu-add_rms_norm-3x45",
-    "test_constant_sets_give_the_bias[gpu-group_norm",
-    "test_overflow_is_never_finite_and_wrong[gpu-add_layer_norm",
-    "test_rounding_before_the_scale[gpu-bfloat16",
-    "test_values_and_gradients[gpu-layer_norm-3x70x37-without",
-    "test_values_and_gradients[gpu-layer_norm-9x37",
-    "test_values_and_gradients[gpu-group_norm-3x9x8x20-num_groups=4-activation=relu",
-    "test_a_nan_output_spoils_the_gradient_of_its_bias[gpu-relu",
-    "test_without_an_outer_jit[gpu-eager-add_rms",
-    "test_float16_whose_squares_overflow_or_whose_epsilon_underflows[gpu",
-)
+
+def interpreting(values, *chosen):
+    """Values for `parametrize`, of which the chosen ones are marked `interpreted`."""
+    assert all(each in values for each in chosen)
+    return [
+        pytest.param(
+            *(each if isinstance(each, tuple) else [each]),
+            marks=[pytest.mark.interpreted] if each in chosen else [],
+        )
+        for each in values
+    ]
 
 
 def is_left_out(item):
+    """The interpreter takes seconds a test, so without a GPU only marked tests use the kernels."""
     callspec = getattr(item, "callspec", None)
     if callspec is None or callspec.params.get("implementation") != "gpu":
         return False
     if gpu.unavailable() is None:
         return False
     everything = os.environ.get("NORMJAX_INTERPRET") == "all"
-    return not everything and not item.name.startswith(INTERPRETED)
+    return not everything and item.get_closest_marker("interpreted") is None
 
 
 @contextlib.contextmanager

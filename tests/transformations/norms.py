@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from tests.functions.cases import DIFFERENTIABLE, Case, assert_close
+from tests.gpu.shared import interpreting
 
 BATCH = Case("batch_norm", (4, 3, 4), mask=(4, 3, 1), momentum=0.5, unbiased_moving_var=True)
 LAYER = Case("layer_norm", (4, 3, 4), activation="silu", epsilon=0.1)
@@ -45,7 +46,7 @@ NORMS = [
 ]
 
 
-def in_rotation(names, each, norms=NORMS):
+def in_rotation(names, each, norms=NORMS, interpreted=()):
     """Parametrizes `name` and `case`: every name gets `each` of the norms, dealt in turn.
 
     With NORMJAX_TEST_ALL=1 every name gets every norm, which takes several times as long.
@@ -53,7 +54,7 @@ def in_rotation(names, each, norms=NORMS):
     dealt = itertools.cycle(norms)
     count = len(norms) if os.environ.get("NORMJAX_TEST_ALL") else each
     pairs = [(name, next(dealt)) for name in names for _ in range(count)]
-    return pytest.mark.parametrize(("name", "case"), pairs, ids=short)
+    return pytest.mark.parametrize(("name", "case"), interpreting(pairs, *interpreted), ids=short)
 
 
 def short(value):

@@ -219,7 +219,7 @@ MODES = {
 }
 
 
-@in_rotation(MODES, 3, [BATCH, GROUP, ADD_RMS, RESPONSE])
+@in_rotation(MODES, 3, [BATCH, GROUP, ADD_RMS, RESPONSE], interpreted=[("eager", ADD_RMS)])
 def test_without_an_outer_jit(name, case, implementation):
     given, cotangents = case.inputs(), case.cotangents()
     if "mask" in given:
