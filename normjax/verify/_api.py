@@ -45,7 +45,8 @@ def check_gradients(
 
     Args:
         fn: A JAX function of pytrees, or an NNX module; or, given tensors, a PyTorch function or
-            module, whose autograd is checked. Bind keyword arguments with `functools.partial`.
+            module, whose autograd is checked, on strided tensors too. Bind keyword arguments with
+            `functools.partial`.
         *args: Its arguments. Floating-point and complex arrays of any shape are differentiated, as
             are the parameters of modules, whose state is left untouched. The rest is held fixed.
         reference: A trusted function of the same arguments, in JAX, PyTorch or NumPy. Its values

@@ -11,6 +11,17 @@ from typing import Any, Literal
 Aspect = Literal["reverse", "forward", "agreement", "values"]
 Verdict = Literal["pass", "fail", "surrogate", "inconclusive"]
 OUTPUT = "output"  # the name under which a function's values are reported
+_HEADER = (
+    "argument",
+    "mode",
+    "verdict",
+    "error",
+    "resolution",
+    "worst at",
+    "actual",
+    "expected",
+    "against",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +35,8 @@ class Finding:
             derivative only by a `stop_gradient` or a straight-through rule, and agrees in sign and
             rough size with the function's jumps.
         error: The largest `|actual - expected| / (|expected| + rms(expected))`.
-        resolution: The smallest error, on that scale, that the check could tell from rounding.
+        resolution: The smallest error, on that scale, that the check could tell from rounding. A
+            row that passes has no error above it, and one that fails has.
         index: Where the error is largest: in the argument, or else in output number `output`.
         output: The number of the floating-point output that `index` points into, if it does.
         actual: What the function's derivative gave there, for a seeded random probe.
@@ -33,11 +45,12 @@ class Finding:
         hint: The pattern of the error where it is plain, or why there is no verdict.
         order: 1, or 2 for the derivative of the gradient.
 
-    >>> import jax.numpy as jnp
-    >>> from normjax.verify import check_gradients
-    >>> finding = check_gradients(lambda x: jnp.sin(x), jnp.arange(3.0)).findings[0]
-    >>> finding.argument, finding.mode, finding.verdict, finding.error < 1e-6
-    ('x', 'reverse', 'pass', True)
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from normjax.verify import check_gradients
+        >>> finding = check_gradients(lambda x: jnp.sin(x), jnp.arange(3.0)).findings[0]
+        >>> finding.argument, finding.mode, finding.verdict, finding.error < 1e-6
+        ('x', 'reverse', 'pass', True)
     """
 
     argument: str
@@ -56,7 +69,7 @@ class Finding:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """The result of a check. It prints as a table, and is true only if it is `ok`.
+    """The result of a check, which prints as a table and is true only if it is `ok`.
 
     Attributes:
         findings: A `Finding` for each argument and mode.
@@ -66,11 +79,12 @@ class Report:
         seed: The seed that repeats this check.
         allow_surrogates: Whether a "surrogate" verdict counts as a pass.
 
-    >>> import jax, jax.numpy as jnp
-    >>> from normjax.verify import check_gradients
-    >>> report = check_gradients(lambda a, b: a * jax.lax.stop_gradient(b), 2.0, 3.0)
-    >>> report.ok, report.failed
-    (False, ('b',))
+    Example:
+        >>> import jax
+        >>> from normjax.verify import check_gradients
+        >>> report = check_gradients(lambda a, b: a * jax.lax.stop_gradient(b), 2.0, 3.0)
+        >>> report.ok, report.failed
+        (False, ('b',))
     """
 
     findings: tuple[Finding, ...]
@@ -99,12 +113,16 @@ class Report:
         return tuple(dict.fromkeys(f.argument for f in self.findings if f.verdict in verdicts))
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as plain data. NaN and infinity, which JSON lacks, become strings."""
+        """Gives the report as plain data, with strings for NaN and infinity, which JSON lacks."""
         summary = {"ok": self.ok, "failed": self.failed, "inconclusive": self.inconclusive}
         return plain_data(summary | dataclasses.asdict(self))
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
-        """The report as JSON, which is also written to `path` if there is one."""
+        """Gives the report as JSON text.
+
+        Args:
+            path: A file to write the text to as well.
+        """
         text = json.dumps(self.to_dict(), indent=2) + "\n"
         if path is not None:
             pathlib.Path(path).write_text(text, encoding="utf-8")
@@ -114,39 +132,42 @@ class Report:
         return self.ok
 
     def _headline(self) -> str:
-        values = [each for each in self.findings if each.mode == "values"]
-        rest = dataclasses.replace(
-            self, findings=tuple(f for f in self.findings if f not in values)
-        )
-        accepted = tuple(name for name in rest._with("surrogate") if name not in rest.failed)
-        problems = {
-            "wrong": rest.failed,
-            "inconclusive": rest.inconclusive,
-            "surrogates, checked only for sign and rough size,": accepted,
-        }
-        parts = [f"{words} for {', '.join(names)}" for words, names in problems.items() if names]
-        verdicts, sentences = {each.verdict for each in values}, []
-        if verdicts - {"pass"}:
-            sentences += [f"The values {'differ' if 'fail' in verdicts else 'are inconclusive'}."]
+        of_values = {each.verdict for each in self.findings if each.mode == "values"}
+        of_gradients = tuple(each for each in self.findings if each.mode != "values")
+        gradients = dataclasses.replace(self, findings=of_gradients)
+
+        sentences = []
+        if "fail" in of_values:
+            sentences.append("The values differ.")
+        elif "inconclusive" in of_values:
+            sentences.append("The values are inconclusive.")
+
+        accepted = [name for name in gradients._with("surrogate") if name not in gradients.failed]
+        parts = []
+        for words, names in [
+            ("wrong", gradients.failed),
+            ("inconclusive", gradients.inconclusive),
+            ("surrogates, checked only for sign and rough size,", accepted),
+        ]:
+            if names:
+                parts.append(f"{words} for {', '.join(names)}")
         if parts:
-            sentences += [f"Gradients are {' and '.join(parts)}."]
-        return " ".join(sentences) or f"{'Gradients' if rest.findings else 'Values'} are right."
+            sentences.append(f"Gradients are {' and '.join(parts)}.")
+        if sentences:
+            return " ".join(sentences)
+        return "Gradients are right." if of_gradients else "Values are right."
 
     def __repr__(self) -> str:
-        header = ("argument", "mode", "verdict", "error", "resolution", "worst at")
-        rows = [(*header, "actual", "expected", "against"), *map(_cells, self.findings)]
-        hints: dict[tuple[str, str], list[str]] = {}
+        lines = [self._headline(), *table([_HEADER, *map(_cells, self.findings)])]
+        modes_by_hint: dict[tuple[str, str], list[str]] = {}
         for finding in self.findings:
             if finding.hint:
-                hints.setdefault((finding.argument, finding.hint), []).append(_mode(finding))
-        return "\n".join(
-            [
-                self._headline(),
-                *table(rows),
-                *(f"{name} ({', '.join(modes)}): {hint}" for (name, hint), modes in hints.items()),
-                *self.notes,
-            ]
-        )
+                modes_by_hint.setdefault((finding.argument, finding.hint), []).append(
+                    _mode(finding)
+                )
+        for (name, hint), modes in modes_by_hint.items():
+            lines.append(f"{name} ({', '.join(modes)}): {hint}")
+        return "\n".join([*lines, *self.notes])
 
 
 def _mode(finding: Finding) -> str:

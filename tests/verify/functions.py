@@ -73,6 +73,9 @@ def layer_norm_arguments(width=256, dtype=jnp.float32, **options):
 
 def assert_blames(report, *names):
     assert (report.failed, report.inconclusive, report.ok) == (names, (), not names), report
+    for finding in report.findings:
+        if finding.error is not None and finding.resolution is not None:
+            assert (finding.error <= finding.resolution) == (finding.verdict == "pass"), report
 
 
 def layer_norm_dump(bug, dtype, width=128, mean=0.0):
@@ -80,6 +83,8 @@ def layer_norm_dump(bug, dtype, width=128, mean=0.0):
     drawn = (*layer_norm_arguments(width, dtype, mean=mean), normal(8, width, dtype=dtype, seed=2))
     x, scale, bias, dy = (np.asarray(each).astype(np.float32) for each in drawn)
     average = functools.partial(np.mean, axis=-1, keepdims=True)
+    if bug == "running sums":  # as a loop in C adds, where NumPy adds pairwise
+        average = lambda values: values.cumsum(-1)[:, -1:] / np.float32(width)  # noqa: E731
     centred = x - average(x)
     var = average(x * x) - average(x) ** 2 if bug == "one pass" else average(centred * centred)
     inv_std = 1 / np.sqrt(var + np.float32(1e-6))

@@ -118,9 +118,33 @@ def test_files_that_hold_no_arrays(run, tmp_path):
     (tmp_path / "cut.safetensors").write_bytes(b"12345")
     with zipfile.ZipFile("model.pt", "w") as file:
         file.writestr("data.pkl", "")
-    for name in ("one.npy", "cut.safetensors", "model.pt", "absent.npz", "."):
+    for name in ("one.npy", "cut.safetensors", "model.pt", "absent.npz"):
         status, text = run(f"verify --arrays {name} --function layer_norm")
         assert status == 2 and name in text and "safetensors" in text
+
+
+def test_a_folder_gives_one_table(run, tmp_path):
+    status, text = run("verify --arrays .")
+    assert status == 2 and "holds no .npz or .safetensors" in text
+
+    (tmp_path / "more").mkdir()
+    (tmp_path / "notes.txt").write_text("not arrays")
+    np.savez("a.npz", **DUMP, function="layer_norm")
+    np.savez("more/b.npz", **DUMP, function="layer_norm", step=3)
+    status, text = run("verify --arrays .")
+    assert status == 0 and text.count("verdict") == 1 and text.endswith("2 passed, 0 failed.\n")
+    assert "more/b.npz: Not known, and so ignored: step." in text
+
+    np.savez("c.npz", **without("dy"), function="layer_norm")
+    status, text = run("verify --arrays .")
+    assert status == 2 and "dy is missing" in text and "0 failed, 1 not checked." in text
+
+    np.savez("more/b.npz", **DUMP | {"dscale": 2 * DUMP["dscale"]}, function="layer_norm")
+    status, text = run("verify --arrays .")
+    assert status == 1 and "more/b.npz: dscale is wrong: it is 2 times" in text
+    saved = json.loads(run("verify --arrays . --json")[1])
+    rows = [(each["file"], each["ok"]) for each in saved["results"]]
+    assert not saved["ok"] and rows == [("a.npz", True), ("c.npz", False), ("more/b.npz", False)]
 
 
 KERNEL = """

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from normjax.verify import assert_gradients, check_gradients
+from normjax.verify import Finding, Report, assert_gradients, check_gradients
 from tests.verify.functions import assert_blames, normal, with_slope
 
 X = normal(4)
@@ -164,3 +165,12 @@ def test_bad_input(arguments, options, message):
 def test_tracers_are_refused():
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: check_gradients(jnp.sin, x))(X)
+
+
+def test_a_pickled_report_loads():
+    # A pickle names its classes' module, which therefore must not move.
+    saved = (
+        b"cnormjax.verify._report\nReport\n)\x81}(Vfindings\ncnormjax.verify._report\nFinding\n"
+        b")\x81}(Vargument\nVx\nVmode\nVreverse\nVverdict\nVfail\nub\x85ub."
+    )
+    assert pickle.loads(saved) == Report((Finding("x", "reverse", "fail"),))

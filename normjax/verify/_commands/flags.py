@@ -1,15 +1,14 @@
 """The norms' options, as flags and as text in a file."""
 
 import argparse
-import functools
 import math
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
-from normjax.verify._selftest.norms import NORMS, OPTIONS
+from normjax.verify._selftest.norms import NORMS, OPTIONS, Options
 
 REAL_DTYPES = ("float16", "bfloat16", "float32", "float64")
-_TRUTH = {"true": True, "1": True, "false": False, "0": False}
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+Setting = bool | int | float | str | tuple[int, ...]
 
 
 class UsageError(Exception):
@@ -35,44 +34,48 @@ def add_options(parser: argparse.ArgumentParser, title: str) -> None:
             )
 
 
-def given_options(options: argparse.Namespace) -> dict[str, Any]:
-    given = {name: value for name in OPTIONS if (value := getattr(options, name)) is not None}
-    texts = {k: ",".join(v) if isinstance(v, list) else str(v) for k, v in given.items()}
-    return {name: parse(name, text) for name, text in texts.items()}
+def given_options(options: argparse.Namespace) -> dict[str, Setting]:
+    settings = {}
+    for name in OPTIONS:
+        value = getattr(options, name)
+        if value is not None:
+            settings[name] = parse(name, ",".join(value) if isinstance(value, list) else str(value))
+    return settings
 
 
-def parse(name: str, text: str) -> Any:
+def parse(name: str, text: str) -> Setting:
     kind = OPTIONS[name]
-    least = int(kind is int and name != "batch_axes")
     try:
         if isinstance(kind, list):
+            rule = " or ".join(kind)
             return kind[kind.index(text.lower())]
         if kind is bool:
-            return _TRUTH[text.lower()]
+            rule = "true or false"
+            return _BOOLEANS[text.lower()]
         if kind is tuple:
+            rule = "one axis or several"
             axes = tuple(map(int, text.split(",")))
             return axes if len(axes) > 1 else axes[0]
-        if math.isfinite(value := float(text)) and value >= least and kind(value) == value:
+        least = 1 if kind is int and name != "batch_axes" else 0
+        rule = f"{'an integer' if kind is int else 'a number'}, {least} or more"
+        value = float(text)  # a file may hold an integer as 4.0
+        if math.isfinite(value) and value >= least and kind(value) == value:
             return kind(value)
     except (ValueError, KeyError):
         pass
-    rules = {
-        bool: "true or false",
-        tuple: "one axis or several",
-        int: f"an integer, {least} or more",
-    }
-    rule = " or ".join(kind) if isinstance(kind, list) else rules.get(kind, "a number, 0 or more")
     raise UsageError(f"{name} must be {rule}, but got {text!r}.")
 
 
-def check_options(function: str, options: Mapping[str, Any]) -> None:
+def check_options(function: str, options: Options) -> None:
     if function not in NORMS:
         raise UsageError(f"--function must be one of {', '.join(NORMS)} here, but got {function}.")
     norm = NORMS[function]
-    if unknown := [flag(name) for name in options if name not in norm.options]:
+    unknown = [flag(name) for name in options if name not in norm.options]
+    if unknown:
         known = ", ".join(map(flag, norm.options))
         raise UsageError(f"{function} has no {', '.join(unknown)}. Its options are {known}.")
-    if missing := [flag(n) for n in norm.options if n in norm.required and n not in options]:
+    missing = [flag(name) for name in norm.options if name in norm.required and name not in options]
+    if missing:
         raise UsageError(f"{function} needs {', '.join(missing)}.")
     if isinstance(options.get("channel_axis"), tuple) and function != "batch_norm":
         raise UsageError(f"{function} takes one --channel-axis, but got {options['channel_axis']}.")
@@ -80,22 +83,22 @@ def check_options(function: str, options: Mapping[str, Any]) -> None:
 
 def refuse(options: argparse.Namespace, names: Collection[str], reason: str) -> None:
     """A flag that would do nothing is an error."""
-    unset = functools.partial(_is_unset, options)
-    if given := [flag(name) for name in names if not unset(name)]:
+    given = []
+    for name in names:
+        value = getattr(options, name)
+        # A norm's option that is False or 0 was typed. For the other flags, that is the default.
+        if value or (name in OPTIONS and value is not None):
+            given.append(flag(name))
+    if given:
         raise UsageError(f"{', '.join(given)} would have no effect {reason}.")
 
 
-def _is_unset(options: argparse.Namespace, name: str) -> bool:
-    value = getattr(options, name)
-    return value is None or (not value and name not in OPTIONS)
-
-
-def one(options: argparse.Namespace, name: str) -> Any:
+def one(options: argparse.Namespace, name: str) -> str | None:
     """The value of a flag that elsewhere takes several."""
-    values = list(dict.fromkeys(getattr(options, name) or [None]))
+    values = list(dict.fromkeys(getattr(options, name) or []))
     if len(values) > 1:
         raise UsageError(f"{flag(name)} takes one name here, but got {', '.join(values)}.")
-    return values[0]
+    return values[0] if values else None
 
 
 def shape(text: str) -> tuple[int, ...]:

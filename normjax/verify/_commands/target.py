@@ -4,9 +4,7 @@ import argparse
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,9 +14,9 @@ from normjax.verify._api import check_gradients
 from normjax.verify._commands import files, flags
 from normjax.verify._commands.flags import UsageError
 from normjax.verify._inputs import pytorch
-from normjax.verify._inputs.leaves import parameters_of
+from normjax.verify._inputs.leaves import Function, Value, parameters_of
 from normjax.verify._report import Report
-from normjax.verify._selftest.norms import NORMS, OPERANDS, OPTIONS
+from normjax.verify._selftest.norms import NORMS, OPERANDS, OPTIONS, Options
 
 _SHAPE = (8, 128)
 _NAMES = {alias: name for name, each in OPERANDS.items() for alias in (name, *each.aliases)}
@@ -63,7 +61,7 @@ def _load(text: str) -> _user_code.Found:
         raise UsageError(error) from error
 
 
-def _can_take(fn: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+def _can_take(fn: Function, args: tuple[Value, ...]) -> bool:
     try:
         inspect.Signature(parameters_of(fn)).bind(*args)
     except TypeError:
@@ -72,79 +70,99 @@ def _can_take(fn: Callable[..., Any], args: tuple[Any, ...]) -> bool:
 
 
 def _check_function(
-    fn: Callable[..., Any],
-    module: ModuleType,
-    options: argparse.Namespace,
-    keywords: dict[str, Any],
+    fn: Function, module: ModuleType, options: argparse.Namespace, keywords: dict[str, Value]
 ) -> Report:
     """Checks a function on arrays that are drawn, or read from a file, by its parameters' names."""
     function, settings = flags.one(options, "function"), flags.given_options(options)
-    names, bound = [], {}
-    for p in parameters_of(fn):
-        option = "epsilon" if p.name == "eps" else p.name
-        is_needed = p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        if option in settings:
-            bound[p.name] = option
-        elif is_needed and option in OPTIONS and option not in _NAMES:
-            raise UsageError(f"{options.target} needs {flags.flag(option)}.")
-        elif is_needed or (p.default is None and _NAMES.get(p.name) in ("scale", "bias")):
-            names.append(p.name)
+    names, bound = _sort_parameters(fn, settings, options.target)
     if function:
         flags.refuse(options, ["reference"], "with --function")
         flags.check_options(function, settings)
-        keywords["reference"] = _formula(function, names or ["x"], settings)
+        keywords["reference"] = _formula(function, names, settings)
     else:
         flags.refuse(options, set(settings) - set(bound.values()), f"on {options.target}")
-    args = _inputs(names or ["x"], options, settings)
-    described = ", ".join(f"{name} {x.shape} in {x.dtype}" for name, x in args.items())
+
+    inputs = _read_inputs(names, options) if options.arrays else _draw_inputs(names, options)
+    described = ", ".join(f"{name} {x.shape} in {x.dtype}" for name, x in inputs.items())
     print(f"Checking {options.target} on {described}.", file=sys.stderr, flush=True)
-    imported = {
-        each.__name__.split(".")[0] for each in vars(module).values() if inspect.ismodule(each)
-    }
-    convert: Any = jnp.asarray
-    if pytorch.is_module(fn) or ("torch" in imported and "jax" not in imported):
-        weights = [*fn.parameters()] if pytorch.is_module(fn) else []  # type: ignore[attr-defined]
-        convert = functools.partial(
-            pytorch.to_tensor, device=weights[0].device if weights else "cpu"
-        )
+    args = [_in_the_framework_of(fn, module, x) for x in inputs.values()]
     if bound:
         fn = functools.partial(fn, **{name: settings[option] for name, option in bound.items()})
-    return check_gradients(fn, *map(convert, args.values()), **keywords)
+    return check_gradients(fn, *args, **keywords)
 
 
-def _formula(function: str, names: list[str], settings: Mapping[str, Any]) -> Callable[..., Any]:
+def _sort_parameters(
+    fn: Function, settings: Options, target: str
+) -> tuple[list[str], dict[str, str]]:
+    """The parameters that take arrays, and those that take an option, with the option's name."""
+    names, bound = [], {}
+    for parameter in parameters_of(fn):
+        option = "epsilon" if parameter.name == "eps" else parameter.name
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        is_needed = parameter.default is parameter.empty and not is_variadic
+        is_affine = parameter.default is None and _NAMES.get(parameter.name) in ("scale", "bias")
+        if option in settings:
+            bound[parameter.name] = option
+        elif is_needed and option in OPTIONS and option not in _NAMES:
+            raise UsageError(f"{target} needs {flags.flag(option)}.")
+        elif is_needed or is_affine:
+            names.append(parameter.name)
+    return names or ["x"], bound
+
+
+def _in_the_framework_of(fn: Function, module: ModuleType, array: np.ndarray) -> Value:
+    """A tensor for a PyTorch module, or if the function's file imports torch and not jax."""
+    if pytorch.is_module(fn):
+        weight = next(fn.parameters(), None)
+        return pytorch.to_tensor(array, "cpu" if weight is None else weight.device)
+    imported = set()
+    for value in vars(module).values():
+        if inspect.ismodule(value):
+            imported.add(value.__name__.partition(".")[0])
+    if "torch" in imported and "jax" not in imported:
+        return pytorch.to_tensor(array, "cpu")
+    return jnp.asarray(array)
+
+
+def _formula(function: str, names: list[str], settings: Options) -> Function:
     norm = NORMS[function]
     operands = [_NAMES.get(name, name) for name in ["x", *names[1:]]]
-    if unknown := [name for name in operands if name not in norm.operands]:
-        raise UsageError(f"{function} has no {unknown[0]}. It has {', '.join(norm.operands)}.")
+    for name in operands:
+        if name not in norm.operands:
+            raise UsageError(f"{function} has no {name}. It has {', '.join(norm.operands)}.")
     return lambda *args: norm.outputs(**dict(zip(operands, args, strict=True)), **settings)
 
 
-def _inputs(
-    names: list[str], options: argparse.Namespace, settings: Mapping[str, Any]
-) -> dict[str, np.ndarray]:
-    if options.arrays:
-        flags.refuse(options, ("shape", "dtype"), "with --arrays")
-        arrays = files.read(options.arrays)
-        if missing := [name for name in names if name not in arrays]:
-            raise UsageError(
-                f"{options.arrays} lacks {', '.join(missing)}. {options.target} needs "
-                f"{', '.join(names)}, and the file has {', '.join(arrays) or 'nothing'}."
-            )
-        return {name: arrays[name] for name in names}
-    parts = (text.rpartition("=") for text in options.shape or ())
-    shapes = {name or names[0]: flags.shape(sizes) for name, _, sizes in parts}
-    if unknown := [name for name in shapes if name not in names]:
-        raise UsageError(f"--shape names {unknown[0]}, but the arguments are {', '.join(names)}.")
-    x, dtype = shapes.get(names[0], _SHAPE), jnp.dtype(flags.one(options, "dtype") or "float32")
-    norm, rng = (
-        NORMS[flags.one(options, "function") or "layer_norm"],
-        np.random.default_rng(options.seed),
-    )
+def _read_inputs(names: list[str], options: argparse.Namespace) -> dict[str, np.ndarray]:
+    flags.refuse(options, ("shape", "dtype"), "with --arrays")
+    arrays = files.read(options.arrays)
+    missing = [name for name in names if name not in arrays]
+    if missing:
+        raise UsageError(
+            f"{options.arrays} lacks {', '.join(missing)}. {options.target} needs "
+            f"{', '.join(names)}, and the file has {', '.join(arrays) or 'nothing'}."
+        )
+    return {name: arrays[name] for name in names}
+
+
+def _draw_inputs(names: list[str], options: argparse.Namespace) -> dict[str, np.ndarray]:
+    shapes = {}
+    for text in options.shape or ():  # "8,256" for the first argument, or "w=256,64"
+        name, _, sizes = text.rpartition("=")
+        shapes[name or names[0]] = flags.shape(sizes)
+        if name and name not in names:
+            raise UsageError(f"--shape names {name}, but the arguments are {', '.join(names)}.")
+    first_shape = shapes.get(names[0], _SHAPE)
+    dtype = jnp.dtype(flags.one(options, "dtype") or "float32")
+    norm = NORMS[flags.one(options, "function") or "layer_norm"]
+    settings = flags.given_options(options)
+    rng = np.random.default_rng(options.seed)
+
     inputs = {}
     for name in names:
         operand = "x" if name == names[0] else _NAMES.get(name, "x")
-        drawn = OPERANDS[operand].draw(rng, shapes.get(name, norm.shape_of(operand, x, settings)))
+        shape = shapes.get(name, norm.shape_of(operand, first_shape, settings))
+        drawn = OPERANDS[operand].draw(rng, shape)
         if dtype.kind == "c" and OPERANDS[operand].differentiable:
             drawn = drawn + 1j * rng.normal(size=drawn.shape)
         inputs[name] = drawn if drawn.dtype == bool else drawn.astype(dtype)

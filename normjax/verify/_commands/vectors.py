@@ -14,7 +14,14 @@ import numpy as np
 from normjax.verify._commands import files, flags
 from normjax.verify._commands.flags import UsageError
 from normjax.verify._selftest.command import function_name, seed
-from normjax.verify._selftest.norms import DIFFERENTIATED, NORMS, OPERANDS, Variant, all_variants
+from normjax.verify._selftest.norms import (
+    DIFFERENTIATED,
+    NORMS,
+    OPERANDS,
+    Options,
+    Variant,
+    all_variants,
+)
 from normjax.verify._selftest.results import results_of
 
 KINDS = ("normal", "far-from-zero", "outliers", "constant-rows", "odd-width", "mask")
@@ -46,18 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     try:
-        plan = dict(_plan(options))
-        if not plan:
-            raise UsageError("none of these functions takes a mask, so there is nothing to write.")
-        if (there := [path for path in plan if path.exists()]) and not options.force:
-            raise UsageError(f"{there[0]} is there already. Pass --force, or another --output.")
-        for path, (variant, kind) in plan.items():
-            arrays = _vector(variant, kind, options.dtype, np.random.default_rng(options.seed))
-            settings = NORMS[variant.function].defaults | dict(variant.options)
-            stated = {k: v for k, v in settings.items() if k not in OPERANDS and v is not None}
-            path.parent.mkdir(parents=True, exist_ok=True)
-            files.write(path, arrays, {"function": variant.function, **stated})
-            print(path, flush=True)
+        _write_all(options)
     except BrokenPipeError:
         raise
     except (UsageError, ValueError, OSError) as error:
@@ -66,29 +62,59 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
+def _write_all(options: argparse.Namespace) -> None:
+    plan = dict(_plan(options))
+    if not plan:
+        raise UsageError("none of these functions takes a mask, so there is nothing to write.")
+    for path in plan:
+        if path.exists() and not options.force:
+            raise UsageError(f"{path} is there already. Pass --force, or another --output.")
+    for path, (variant, kind) in plan.items():
+        arrays = _vector(variant, kind, options.dtype, np.random.default_rng(options.seed))
+        stated = {"function": variant.function}
+        for name, value in {**variant.norm.defaults, **variant.options}.items():
+            if name not in OPERANDS and value is not None:
+                stated[name] = value
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write(path, arrays, stated)
+        print(path, flush=True)
+
+
 def _plan(options: argparse.Namespace) -> Iterator[tuple[Path, tuple[Variant, str]]]:
-    settings, functions = flags.given_options(options), options.function or list(NORMS)
-    if settings and not options.function:
-        raise UsageError(f"{flags.flag(next(iter(settings)))} needs --function.")
-    # The one-pass variance has the same exact results.
-    variants = [v for v in all_variants() if v.function in functions and v.options.get("stable", 1)]
-    firsts = {variant.function: variant for variant in reversed(variants)}.values()
-    if settings:
-        variants = [_with_options(variant, settings) for variant in firsts]
-    else:  # each norm comes plain too, if no variant is
-        plain = [_with_options(v, _required(v)) for v in firsts if v.function != "stages"]
-        known = [(variant.function, _changed(variant)) for variant in variants]
-        variants += [v for v in plain if (v.function, _changed(v)) not in known]
-    for variant in variants:
+    """Each file to write, with its variant and its kind of input."""
+    for variant in _variants(options):
         if options.shape:
             variant = dataclasses.replace(variant, shape=flags.shape(options.shape))
         variant = _with_operands(variant, options.operands or [])
         _check_shape(variant)
         for kind in options.kind or KINDS:
-            if kind != "mask" or "mask" in NORMS[variant.function].operands:
+            if kind != "mask" or "mask" in variant.norm.operands:
                 label = re.sub(r"\W+", "-", variant.label)
                 name = ".".join(filter(None, (variant.function, label, kind, options.format)))
                 yield options.output / name, (_shaped_for(kind, variant), kind)
+
+
+def _variants(options: argparse.Namespace) -> list[Variant]:
+    """Each function with the options that were given, or else in its usual variants and plain."""
+    settings, functions = flags.given_options(options), options.function or list(NORMS)
+    if settings and not options.function:
+        raise UsageError(f"{flags.flag(next(iter(settings)))} needs --function.")
+    variants = []
+    for variant in all_variants():
+        is_one_pass = not variant.options.get("stable", True)  # which has the same exact results
+        if variant.function in functions and not is_one_pass:
+            variants.append(variant)
+    firsts = {variant.function: variant for variant in reversed(variants)}.values()
+    if settings:
+        return [_with_options(variant, settings) for variant in firsts]
+
+    known = [(variant.function, _changed(variant)) for variant in variants]
+    for first in firsts:
+        if first.function != "stages":
+            plain = _with_options(first, _required(first))
+            if (plain.function, _changed(plain)) not in known:
+                variants.append(plain)
+    return variants
 
 
 def _changed(variant: Variant) -> dict[str, object]:
@@ -101,18 +127,20 @@ def _required(variant: Variant) -> dict[str, object]:
     return {name: value for name, value in variant.options.items() if name in required}
 
 
-def _with_options(variant: Variant, settings: dict[str, object]) -> Variant:
+def _with_options(variant: Variant, settings: Options) -> Variant:
     flags.check_options(variant.function, settings)
     shape, norm = list(variant.shape), NORMS[variant.function]
-    if isinstance(groups := settings.get("num_groups"), int):
+    groups = settings.get("num_groups")
+    if groups:
         (axis,) = norm.features(variant.shape, settings)
         shape[axis] = 5 * groups
     return dataclasses.replace(variant, label="", shape=tuple(shape), options=settings)
 
 
 def _with_operands(variant: Variant, names: list[str]) -> Variant:
-    if unknown := [name for name in names if name not in variant.norm.operands]:
-        raise UsageError(f"{variant.function} has no {unknown[0]}. Choose with --function.")
+    for name in names:
+        if name not in variant.norm.operands:
+            raise UsageError(f"{variant.function} has no {name}. Choose with --function.")
     needed = ["gate"] if variant.options.get("gate_first") else []
     operands = dict.fromkeys([*variant.operands, *names, *needed])
     return dataclasses.replace(variant, operands=tuple(operands))
@@ -143,9 +171,10 @@ def _shaped_for(kind: str, variant: Variant) -> Variant:
         return variant
     features = NORMS[variant.function].features(variant.shape, variant.options)
     groups = variant.options.get("num_groups") or 1
-    sizes = (
-        groups * (n // groups | 1) if i in features else n | 1 for i, n in enumerate(variant.shape)
-    )
+    sizes = []
+    for axis, size in enumerate(variant.shape):
+        parts = groups if axis in features else 1
+        sizes.append(parts * (size // parts | 1))  # each part has an odd size
     return dataclasses.replace(variant, shape=tuple(sizes))
 
 

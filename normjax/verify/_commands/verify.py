@@ -1,4 +1,4 @@
-"""`normjax verify`: of normjax itself, of a function in a file, or of a file of arrays."""
+"""`normjax verify`: of normjax itself, of a function in a file, or of files of arrays."""
 
 import argparse
 import contextlib
@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 from normjax.verify._api import GradientError
-from normjax.verify._commands import dump, flags, target
+from normjax.verify._commands import dump, flags, folder, target
 from normjax.verify._commands.flags import UsageError
 from normjax.verify._report import Report
 from normjax.verify._selftest import command as self_test
@@ -23,8 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", nargs="?", metavar="FILE.py:NAME", help=text)
     self_test.add_arguments(parser)
     add = parser.add_argument_group("for your own function or arrays").add_argument
-    text = "an .npz or .safetensors file of a kernel's x, y, dy, dx, ..., or of NAME's arguments"
-    add("--arrays", type=Path, metavar="FILE", help=text)
+    text = (
+        "an .npz or .safetensors file of a kernel's x, y, dy, dx, ..., or a folder of such files; "
+        "or a file of NAME's arguments"
+    )
+    add("--arrays", type=Path, metavar="PATH", help=text)
     add("--wrt", nargs="+", metavar="NAME", help="only these arguments' gradients")
     add("--values-only", action="store_true", help="the file holds no backward pass")
     add("--reference", metavar="FILE.py:NAME", help="a trusted function to compare with")
@@ -40,7 +43,10 @@ def run(options: argparse.Namespace) -> int:
             report = _check_target(options)
         elif options.arrays:
             flags.refuse(options, _FOR_A_FUNCTION, "without FILE.py:NAME")
-            report = _check_dump(options)
+            flags.refuse(options, ("implementation", "forward", "seed"), "with --arrays")
+            if options.arrays.is_dir():
+                return folder.run(options)
+            report = dump.check_file(options.arrays, options).report
         else:
             others = (*_FOR_A_FUNCTION, "wrt", "values_only", *OPTIONS)
             flags.refuse(options, others, "without FILE.py:NAME or --arrays")
@@ -52,13 +58,6 @@ def run(options: argparse.Namespace) -> int:
         return 1
     print(report.to_json().rstrip() if options.json else report)
     return 0 if report.ok else 1
-
-
-def _check_dump(options: argparse.Namespace) -> Report:
-    try:
-        return dump.run(options)
-    except ValueError as error:  # the formula's, for options that do not fit the arrays
-        raise UsageError(error) from error
 
 
 def _check_target(options: argparse.Namespace) -> Report | None:

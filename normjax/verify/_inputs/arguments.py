@@ -1,7 +1,9 @@
 """Makes any function of a call's arguments into a function of the chosen leaves alone."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from normjax.verify._inputs import pytorch
+from normjax.verify._inputs.layouts import CONTIGUOUS, Layout
 from normjax.verify._inputs.leaves import (
     Function,
     Leaf,
@@ -19,6 +22,9 @@ from normjax.verify._inputs.leaves import (
     is_module,
 )
 from normjax.verify._programs.runner import FlatFunction
+
+if TYPE_CHECKING:
+    import torch
 
 OfLeaves = Callable[[Sequence[Value]], Value]  # a function of the chosen leaves
 
@@ -38,6 +44,12 @@ class Arguments:
         self.leaves, self._rebuild = flatten(args, self.names)
         self._tensors = [leaf.value for leaf in self.leaves if pytorch.is_tensor(leaf.value)]
         self.chosen: list[int] = []
+        self._layouts: dict[int, Layout] = {}  # of the tensors that are not to be contiguous
+
+    def with_layout(self, index: int, layout: Layout) -> "Arguments":
+        other = copy.copy(self)
+        other._layouts = {index: layout}
+        return other
 
     @property
     def chosen_leaves(self) -> list[Leaf]:
@@ -50,7 +62,8 @@ class Arguments:
         """Fresh arguments, with these values for the chosen leaves. A function may change them."""
         if pytorch.is_tensor(values[0]):
             merged = self._fixed_copies(self.leaves, values)
-            values = [x.clone() for x in values]
+            pairs = zip(self.chosen, values, strict=True)
+            values = [self._layouts.get(index, CONTIGUOUS).copy(x) for index, x in pairs]
         else:
             merged = [pytorch.to_array(leaf.value) for leaf in self.leaves]
         for index, value in zip(self.chosen, values, strict=True):
@@ -95,13 +108,26 @@ class Arguments:
                 raise error from None
             return False
 
-    def bridged(self, function: OfLeaves, backward: pytorch.Backward | None = None) -> OfLeaves:
-        """A function of tensors as one of JAX arrays."""
+    def bridged(
+        self,
+        function: OfLeaves,
+        backward: pytorch.Backward | None = None,
+        cotangent_layout: Layout = CONTIGUOUS,
+    ) -> OfLeaves:
+        """A function of tensors as one of JAX arrays, differentiated by `backward` or autograd."""
+
+        def floats(values: Sequence[Value]) -> list[Value]:
+            return pytorch.floats_in(function(values))
+
+        backward = backward or pytorch.by_autograd(floats)
+        return pytorch.bridge(floats, backward, self.devices(), cotangent_layout)
+
+    def devices(self) -> list["torch.device"]:
         devices = []
         for leaf in self.chosen_leaves:
             tensor = leaf.value if pytorch.is_tensor(leaf.value) else self._tensors[0]
             devices.append(tensor.device)
-        return pytorch.bridge(lambda xs: pytorch.floats_in(function(xs)), devices, backward)
+        return devices
 
     def flat(self, function: OfLeaves) -> FlatFunction:
         """A function of JAX arrays as one from real arrays to real arrays."""

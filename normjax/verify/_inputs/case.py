@@ -10,6 +10,7 @@ from jax import Array
 
 from normjax.verify._inputs import pytorch
 from normjax.verify._inputs.arguments import Arguments, OfLeaves, as_real, owner_of
+from normjax.verify._inputs.layouts import BROADCAST, CONTIGUOUS, STRIDED, Layout
 from normjax.verify._inputs.leaves import (
     Function,
     Leaf,
@@ -24,6 +25,16 @@ from normjax.verify._programs.runner import FlatFunction
 
 
 @dataclasses.dataclass(frozen=True)
+class Rearranged:
+    """A PyTorch function, with one tensor or the cotangents laid out otherwise in memory."""
+
+    description: str  # as in "x is transposed"
+    function: FlatFunction
+    contiguous: FlatFunction  # the same, with the same values in contiguous tensors
+    may_raise: bool  # whether refusing this layout is no fault
+
+
+@dataclasses.dataclass(frozen=True)
 class Case:
     """A function of real arrays, and the arrays to check it at."""
 
@@ -33,6 +44,7 @@ class Case:
     reference: FlatFunction | None = None
     notes: Sequence[str] = ()
     is_pytorch: bool = False
+    rearranged: Sequence[Rearranged] = ()
 
 
 def make_case(
@@ -50,15 +62,21 @@ def make_case(
         bound = arguments.bind(reference, shares_state=shares_state)
         flat_reference = arguments.flat_in_any_framework(bound)
 
-    function = _with_advice(arguments.bind(fn, shares_state=True))
-    is_pytorch = arguments.takes_tensors(function)
-    if is_pytorch:
-        function = _in_pytorch(arguments, function, backward)
-    elif backward is not None:
-        function = _in_jax(arguments, function, backward)
     names = [leaf.name for leaf in arguments.chosen_leaves]
     arrays = [as_real(x) for x in arguments.arrays()]
-    return Case(names, arrays, arguments.flat(function), flat_reference, notes, is_pytorch)
+    function = _with_advice(arguments.bind(fn, shares_state=True))
+    if not arguments.takes_tensors(function):
+        if backward is not None:
+            function = _in_jax(arguments, function, backward)
+        return Case(names, arrays, arguments.flat(function), flat_reference, notes)
+
+    rearranged = _with_other_cotangents(arguments, fn, backward)
+    if pytorch.draws_random_numbers(function, arguments.arrays(), arguments.devices()):
+        notes.append("Strided inputs were not tried, since fn's random numbers would follow them.")
+    else:
+        rearranged += _with_other_inputs(arguments, fn, backward)
+    flat = _in_pytorch(arguments, fn, backward)
+    return Case(names, arrays, flat, flat_reference, notes, is_pytorch=True, rearranged=rearranged)
 
 
 def _settle_parameters(arguments: Arguments, reference: Function, notes: list[str]) -> bool:
@@ -109,17 +127,62 @@ def _in_jax(arguments: Arguments, function: OfLeaves, backward: Function) -> OfL
     return ruled
 
 
-def _in_pytorch(arguments: Arguments, function: OfLeaves, backward: Function | None) -> OfLeaves:
-    if backward is None:
-        return arguments.bridged(function)
+def _in_pytorch(
+    arguments: Arguments,
+    fn: Function,
+    backward: Function | None,
+    cotangent_layout: Layout = CONTIGUOUS,
+) -> FlatFunction:
+    function = arguments.bind(fn, shares_state=True)
+    explicit = None if backward is None else _explicit_in_pytorch(arguments, function, backward)
+    return arguments.flat(arguments.bridged(function, explicit, cotangent_layout))
 
-    def pull_back(values: Sequence[Value], cotangents: Sequence[Value]) -> list[Value]:
+
+def _explicit_in_pytorch(
+    arguments: Arguments, function: OfLeaves, backward: Function
+) -> pytorch.Backward:
+    def pull_back(
+        inputs: Sequence[Value], cotangents: Sequence[Value], *, create_graph: bool
+    ) -> list[Value]:
         supply = iter(cotangents)
-        cotangent = jax.tree.map(lambda y: next(supply) if is_float(y) else None, function(values))
-        gradients = _call_backward(arguments, backward, cotangent, values)
+        cotangent = jax.tree.map(lambda y: next(supply) if is_float(y) else None, function(inputs))
+        try:
+            with sys.modules["torch"].set_grad_enabled(create_graph):
+                gradients = _call_backward(arguments, backward, cotangent, inputs)
+        except RuntimeError:  # a backward pass that calls autograd itself needs it on
+            gradients = _call_backward(arguments, backward, cotangent, inputs)
         return [each if pytorch.is_tensor(each) else jnp.asarray(each) for each in gradients]
 
-    return arguments.bridged(function, pull_back)
+    return pull_back
+
+
+def _with_other_cotangents(
+    arguments: Arguments, fn: Function, backward: Function | None
+) -> list[Rearranged]:
+    """Autograd hands a backward pass whatever layout the next operation's gradient has."""
+    rearranged = []
+    for layout in (*STRIDED, BROADCAST):
+        function = _in_pytorch(arguments, fn, backward, layout)
+        contiguous = _in_pytorch(arguments, fn, backward, layout.made_contiguous())
+        # PyTorch refuses to overwrite a tensor whose elements share their memory.
+        may_raise = layout is BROADCAST
+        description = f"the cotangent is {layout.name}"
+        rearranged.append(Rearranged(description, function, contiguous, may_raise))
+    return rearranged
+
+
+def _with_other_inputs(
+    arguments: Arguments, fn: Function, backward: Function | None
+) -> list[Rearranged]:
+    """The caller chooses the inputs' layouts, so a function may refuse some."""
+    contiguous = _in_pytorch(arguments, fn, backward)
+    rearranged = []
+    for index, leaf in zip(arguments.chosen, arguments.chosen_leaves, strict=True):
+        for layout in () if leaf.in_module else STRIDED:
+            function = _in_pytorch(arguments.with_layout(index, layout), fn, backward)
+            description = f"{leaf.name} is {layout.name}"
+            rearranged.append(Rearranged(description, function, contiguous, may_raise=True))
+    return rearranged
 
 
 def _call_backward(

@@ -6,22 +6,29 @@ import contextlib
 import copy
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, Protocol, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from normjax.verify._inputs.layouts import CONTIGUOUS, Layout
+
 if TYPE_CHECKING:
-    from torch import Tensor, device
+    from torch import Generator, Tensor, device
     from torch.nn import Module
 
     from normjax.verify._programs.runner import FlatFunction
 
 OfTensors = Callable[[Sequence["Tensor"]], list["Tensor"]]
-# From the inputs and the cotangents to the gradients.
-Backward = Callable[[Sequence["Tensor"], Sequence["Tensor"]], list["Tensor"]]
+
+
+class Backward(Protocol):
+    def __call__(
+        self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], *, create_graph: bool
+    ) -> list[Tensor]:
+        """The gradients. With `create_graph`, autograd can differentiate them in turn."""
 
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:
@@ -84,37 +91,69 @@ def fixed_copy(value: object, dtypes: Mapping[object, object]) -> object:
     return value.detach().to(dtypes.get(value.dtype, value.dtype), copy=True)
 
 
-def bridge(
-    function: OfTensors, devices: Sequence[device], backward: Backward | None = None
-) -> FlatFunction:
-    """A function of tensors as one of arrays, whose derivative is `backward` or else autograd's."""
+def by_autograd(function: OfTensors) -> Backward:
     torch = sys.modules["torch"]
 
-    def by_autograd(inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor]:
+    def backward(
+        inputs: Sequence[Tensor], cotangents: Sequence[Tensor], *, create_graph: bool
+    ) -> list[Tensor]:
         pairs = zip(function(inputs), cotangents, strict=True)
         live = [(y, u.to(y.device)) for y, u in pairs if y.requires_grad]
         if not live:
             return [torch.zeros_like(x) for x in inputs]
         ys, us = zip(*live, strict=True)
-        return list(torch.autograd.grad(ys, inputs, us, create_graph=True, materialize_grads=True))
+        options = {"create_graph": create_graph, "materialize_grads": True}
+        return list(torch.autograd.grad(ys, inputs, us, **options))
+
+    return backward
+
+
+def bridge(
+    function: OfTensors, backward: Backward, devices: Sequence[device], cotangent_layout: Layout
+) -> FlatFunction:
+    """A function of tensors as one of arrays, whose derivative is `backward`."""
 
     @jax.custom_vjp
     def bridged(arrays: Sequence[Array]) -> list[Array]:
-        with torch.enable_grad(), _same_random_numbers(devices):
-            pairs = zip(arrays, devices, strict=True)
-            outputs = function([to_tensor(x, device).requires_grad_() for x, device in pairs])
+        with _as_in_training(devices):
+            outputs = function(_to_inputs(arrays, devices))
         return [jnp.asarray(to_array(y)) for y in outputs]
 
     def pull_back(arrays: Sequence[Array], cotangents: Sequence[Array]) -> tuple[list[Array]]:
-        count, rule = len(arrays), backward or by_autograd
+        count = len(arrays)
+
+        # A kernel often has a fast backward pass for training, and a slow one for when a graph is
+        # wanted. So the gradient comes from the first, and only its own derivative from the second.
+        def plain(tensors: Sequence[Tensor]) -> list[Tensor]:
+            us = [cotangent_layout.copy(u.detach()) for u in tensors[count:]]
+            return backward(tensors[:count], us, create_graph=False)
+
+        def with_graph(tensors: Sequence[Tensor]) -> list[Tensor]:
+            us = [cotangent_layout.copy(u) for u in tensors[count:]]
+            return backward(tensors[:count], us, create_graph=True)
+
         places = [*devices, *(devices[0] for _ in cotangents)]
-        # The gradient is a PyTorch function too, so it has a derivative in turn.
-        gradient = bridge(lambda both: rule(both[:count], both[count:]), places)
+        gradient = bridge(plain, by_autograd(with_graph), places, CONTIGUOUS)
         results = gradient([*arrays, *map(_conjugate, cotangents)])
         return ([_conjugate(g).astype(x.dtype) for g, x in zip(results, arrays, strict=True)],)
 
     bridged.defvjp(lambda arrays: (bridged(arrays), arrays), pull_back)
     return bridged
+
+
+def draws_random_numbers(
+    function: OfTensors, arrays: Sequence[Array], devices: Sequence[device]
+) -> bool:
+    with _as_in_training(devices) as generators:
+        before = [generator.get_state() for generator in generators]
+        function(_to_inputs(arrays, devices))
+        pairs = zip(generators, before, strict=True)
+        return not all(generator.get_state().equal(state) for generator, state in pairs)
+
+
+def _to_inputs(arrays: Sequence[Array], devices: Sequence[device]) -> list[Tensor]:
+    pairs = zip(arrays, devices, strict=True)
+    return [to_tensor(x, device).requires_grad_() for x, device in pairs]
 
 
 def _conjugate(array: Array) -> Array:
@@ -123,12 +162,15 @@ def _conjugate(array: Array) -> Array:
 
 
 @contextlib.contextmanager
-def _same_random_numbers(devices: Collection[device]) -> Iterator[None]:
-    """Dropout then draws one mask in every call, and the caller's stream is left where it was."""
+def _as_in_training(devices: Collection[device]) -> Iterator[list[Generator]]:
+    """Turns autograd on, and gives the devices' generators, each at the same state every time.
+
+    Dropout then draws one mask in every call, and the caller's stream is left where it was.
+    """
     torch = sys.modules["torch"]
     cards = {device.index for device in devices if device.type == "cuda"}
-    with torch.random.fork_rng(devices=cards):
-        torch.default_generator.manual_seed(0)
-        for card in cards:
-            torch.cuda.default_generators[card].manual_seed(0)
-        yield
+    generators = [torch.default_generator, *(torch.cuda.default_generators[i] for i in cards)]
+    with torch.enable_grad(), torch.random.fork_rng(devices=cards):
+        for generator in generators:
+            generator.manual_seed(0)
+        yield generators

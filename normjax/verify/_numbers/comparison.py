@@ -102,8 +102,8 @@ class Comparison(Generic[R]):
         jump = np.abs(self.beside[self.probing.columns[leaf]] - errors.expected[0])
         return not np.any(jump > 0.01 * errors.size[0])
 
-    def accept(self, leaf: int) -> Judgement:
-        return self.measured(leaf, self.errors[leaf], self.floor)
+    def accept(self, leaf: int, floors: float = 1) -> Judgement:
+        return self.measured(leaf, self.errors[leaf], floors * self.floor)
 
     def measured(
         self, leaf: int, errors: Errors, resolution: float | None, among: np.ndarray | bool = True

@@ -1,24 +1,28 @@
 """Judges a derivative by finite differences, for a function that cannot be seen into.
 
 The leaf is cut into a few blocks, and each is moved along a random direction. One more move is
-aligned with the leaf, to show small errors that add up. Bisection then locates a fault.
+aligned with the leaf, to show small errors that add up. Bisection then locates a fault, and
+`elements` measures it.
 """
 
 import dataclasses
+import functools
 import itertools
 
 import numpy as np
 
 from normjax.verify._numbers import hints
+from normjax.verify._numbers.elements import Elements
 from normjax.verify._numbers.judgement import Hint, Judgement, Worst
 from normjax.verify._numbers.measures import index_of, make_probes, rms
 from normjax.verify._numbers.precision import RESOLUTION_NEEDED
 from normjax.verify._numbers.runnable import Mode
-from normjax.verify._numbers.trials import SIGMAS, Trial, Trials
+from normjax.verify._numbers.trials import SIGMAS, Trials
 
 _BLOCKS = 8
 _METHOD = "finite differences"
 _ROUGH = Hint("the function is not finite, or not smooth, next to this input. Try another.")
+_SPREAD_OUT = Hint("a small error is spread over all elements, as when a mean's term is wrong.")
 _ADVICE = "Pass reference=, or try a smaller or better conditioned input."
 
 
@@ -80,7 +84,7 @@ class _Judge:
         self.vanishes = signal <= tolerance
         self.scale = (natural if self.vanishes else signal) or 1.0
         self.resolution = tolerance / self.scale
-        self._fault: tuple[int, Trial | None] | None = None  # located once, for both modes
+        self._suspect: int | None = None  # located once, for both modes
 
     def judge(self, mode: Mode) -> Judgement:
         trials, sweep = self.trials, self.sweep
@@ -90,18 +94,17 @@ class _Judge:
         excesses = [max(trial.excess(mode) for trial in block) for block in sweep.by_block]
         block = sweep.blocks[int(np.argmax(excesses))]
         if max(excesses) > 1 and trials.is_confirmed(sweep.move_of(block), mode):
-            self._fault = self._fault or self._bisect(block, mode)
-            return self._explain(self._locate(measured, *self._fault, mode), excesses, mode)
+            if self._suspect is None:
+                self._suspect = self._bisect(block, mode)
+            index = index_of(self._suspect, trials.slopes.point[trials.slopes.leaf].shape)
+            located = dataclasses.replace(measured, worst=Worst(index))
+            return self._explain(self._at_the_worst(located, [self._suspect], mode), excesses, mode)
 
         for trial in sweep.aligned:
-            if trial.excess(mode) > 1 and trials.is_confirmed(
-                sweep.aligned_move, mode, aligned=True
-            ):
-                hint = Hint(
-                    "a small error is spread over all elements, as when a mean's term is wrong."
-                )
-                error = trial.gap(mode) / max(trial.signal, 1e-300)
-                return Judgement("fail", error, self.resolution, method=_METHOD, hint=hint)
+            excess = trial.excess(mode)
+            if excess > 1 and trials.is_confirmed(sweep.aligned_move, mode, aligned=True):
+                spread = dataclasses.replace(measured, error=trial.gap(mode) / (trial.signal or 1))
+                return self._at_the_worst(spread, [], mode).failed(_SPREAD_OUT, excess)
 
         claimed = np.array([trial.claimed[mode] for trial in sweep.of_all_blocks])
         if not sweep.is_covered or not np.isfinite(claimed).all():
@@ -112,7 +115,9 @@ class _Judge:
 
     def _pass_if_resolved(self, measured: Judgement) -> Judgement:
         dtype = self.trials.slopes.dtype
-        if not self.resolution <= max(RESOLUTION_NEEDED, 3 * self.trials.allowance.floor):
+        # A gap that was not confirmed is noise too.
+        noise = np.maximum(self.resolution, measured.error or 0)
+        if not noise <= max(RESOLUTION_NEEDED, 3 * self.trials.allowance.floor):
             text = f"finite differences of this function in {dtype} are too noisy. {_ADVICE}"
             return measured.ruled("inconclusive", Hint(text))
         if not self.vanishes and self.resolution * np.sqrt(len(self.sweep.blocks[0])) > 1:
@@ -123,16 +128,12 @@ class _Judge:
             return measured.ruled("pass", Hint(text))
         return measured
 
-    def _worst_trial(self, block: range, mode: Mode) -> Trial | None:
-        trials = self.trials.along(self.sweep.move_of(block))
-        return max(trials, key=lambda trial: trial.excess(mode), default=None)
-
     def _excess(self, block: range, mode: Mode) -> float:
-        trial = self._worst_trial(block, mode)
-        return trial.excess(mode) if trial else -1.0
+        trials = self.trials.along(self.sweep.move_of(block))
+        return max((trial.excess(mode) for trial in trials), default=-1.0)
 
-    def _bisect(self, block: range, mode: Mode) -> tuple[int, Trial | None]:
-        """Halves a failing block down to one element, and tries that alone."""
+    def _bisect(self, block: range, mode: Mode) -> int:
+        """Halves a failing block down to one element, and returns its position."""
         excess = self._excess(block, mode)
         while len(block) > 1:
             first, second = block[: len(block) // 2], block[len(block) // 2 :]
@@ -145,21 +146,19 @@ class _Judge:
                 of_second = self._excess(second, mode)
                 block = second if of_second > of_first else first
                 excess = max(of_first, of_second)
-        return block.start, self._worst_trial(block, mode)
+        return block.start
 
-    def _locate(
-        self, measured: Judgement, position: int, trial: Trial | None, mode: Mode
-    ) -> Judgement:
-        slopes = self.trials.slopes
-        index = index_of(position, slopes.point[slopes.leaf].shape)
-        if trial is None:
-            return dataclasses.replace(measured, worst=Worst(index))
-        actual, expected = trial.claimed[mode], trial.measured
-        of_blocks = rms(np.array([each.measured for each in self.sweep.of_all_blocks]))
-        typical = of_blocks / np.sqrt(slopes.x.size / len(self.sweep.blocks))
-        error = float(trial.gap(mode) / ((abs(expected) + typical) or abs(actual) or 1))
-        worst = Worst(index, actual / trial.length, expected / trial.length)
-        return dataclasses.replace(measured, error=error, worst=worst)
+    @functools.cached_property
+    def _elements(self) -> Elements:
+        return Elements(self.trials, vanishes=self.vanishes)
+
+    def _at_the_worst(self, of_sums: Judgement, suspects: list[int], mode: Mode) -> Judgement:
+        """The worst element's figures, unless the error shows only in sums over many."""
+        found = self._elements.worst(mode, suspects)
+        if found is None:
+            return of_sums
+        error, worst = found
+        return dataclasses.replace(of_sums, error=error, worst=worst)
 
     def _explain(self, located: Judgement, excesses: list[float], mode: Mode) -> Judgement:
         claimed = np.array([trial.claimed[mode] for trial in self.sweep.of_all_blocks])
@@ -171,4 +170,4 @@ class _Judge:
         hint = hints.describe_factor(claimed, measured, self.resolution)
         if not hint and len(excesses) == _BLOCKS and sum(each > 1 for each in excesses) == 1:
             hint = Hint("the error is confined to the elements at or near this index.")
-        return located.ruled("fail", hint)
+        return located.failed(hint, max(excesses))

@@ -21,6 +21,14 @@ ON_A_KINK = Hint(
     "the input lies on a kink, or within rounding of one, so it was judged next to it.", Cause.KINK
 )
 ILL_CONDITIONED = Hint("rounding at this input could hide an error. Try a better conditioned one.")
+LOST_IN_A_SUM = Hint(
+    "this input magnifies rounding, as one far from zero does in a norm. The precision of a sum, "
+    "such as the forward mean, explains the error: a wider or a pairwise sum would lower it."
+)
+MAYBE_LOST_IN_A_SUM = (
+    "This input magnifies rounding, so if the kernel passes on a better conditioned one, blame the "
+    "precision of its sums, such as the forward mean and variance."
+)
 
 
 def along_axis(axis: int) -> Hint:

@@ -55,13 +55,29 @@ class Judgement:
         """The same figures under another verdict."""
         return dataclasses.replace(self, verdict=verdict, hint=hint)
 
+    def failed(self, hint: Hint, excess: float) -> "Judgement":
+        """A failure, by a measure that came to `excess` times its limit.
+
+        An average over many elements can show an error that is too small to see in any one. The
+        resolution is then the size from which that average would have shown it.
+        """
+        failure = self.ruled("fail", hint)
+        if self.error and self.resolution and self.error <= self.resolution:
+            return dataclasses.replace(failure, resolution=float(self.error / excess))
+        return failure
+
     def as_finding(self, argument: str, mode: Aspect) -> Finding:
+        resolution = self.resolution
+        if self.verdict == "pass" and self.error and resolution is not None:
+            # The judges go by a typical element's resolution, and the row is about the worst one.
+            # Its error was put down to rounding, so a fault of that size would have been too.
+            resolution = max(resolution, self.error)
         return Finding(
             argument,
             mode,
             self.verdict,
             self.error,
-            self.resolution,
+            resolution,
             **self.worst._asdict(),
             method=self.method,
             hint=self.hint.text,

@@ -12,12 +12,13 @@ import numpy as np
 from normjax.verify._numbers import hints
 from normjax.verify._numbers.comparison import Comparison
 from normjax.verify._numbers.judgement import Cause, Hint, Judgement
-from normjax.verify._numbers.measures import Point, index_of, is_whole, reach, rms
-from normjax.verify._numbers.precision import LOSS_OF_PRECISION, epsilon_of
+from normjax.verify._numbers.measures import Point, finite, index_of, is_whole, reach, rms
+from normjax.verify._numbers.precision import LOSS_OF_PRECISION, RESOLUTION_NEEDED, epsilon_of
 from normjax.verify._numbers.runnable import Runnable
 
 _SAMPLES = 10
 _SIGMAS = 5  # with 10 samples, Gaussian noise exceeds this once in 10 million elements
+_SUSPICIOUS_LOSS = 4  # times plain autodiff's error. In half precision, a failure needs far more.
 _AT_THE_POINT = Hint(
     "it is wrong at exactly this input, though right next to it. Look for a `where`.",
     Cause.EXACT_POINT,
@@ -140,26 +141,34 @@ def _judge_leaf(comparison: Comparison, leaf: int, survey: _Survey, slack: float
     resolution = floor + float(np.median(noise / errors.size))
 
     is_known = survey.errors.count >= 3
-    wrong = is_known & (np.abs(survey.errors.mean) > tolerance)
+    excess = np.where(is_known, np.abs(survey.errors.mean) / tolerance, 0)
+    wrong = excess > 1
     if wrong.any():
-        return _failure(comparison, leaf, resolution, wrong)
+        if not np.any(wrong & (np.abs(errors.error) > tolerance)):
+            return _failure_close_by(comparison, leaf, survey, resolution, excess)
+        return _failure(comparison, leaf, resolution, wrong, excess.max())
 
-    gain = np.abs(survey.gains.mean) - 3 * survey.gains.deviation()
-    gain -= 2 * np.abs(comparison.gain(leaf, survey.usual_errors.mean))
+    gain_limit = comparison.gain_floor + 3 * survey.gains.deviation()
+    gain_limit += 2 * np.abs(comparison.gain(leaf, survey.usual_errors.mean))
     for effect in survey.effects:
-        gain -= np.abs(comparison.gain(leaf, effect))
-    if np.any(gain > comparison.gain_floor):
-        return _failure(comparison, leaf, resolution, np.ones_like(wrong))
+        gain_limit += np.abs(comparison.gain(leaf, effect))
+    gain_excess = np.abs(survey.gains.mean) / gain_limit
+    if np.any(gain_excess > 1):
+        return _failure(comparison, leaf, resolution, np.ones_like(wrong), np.nanmax(gain_excess))
 
     if survey.sizes:
         least, usual = min(survey.sizes), max(survey.usual_sizes)
-        if least > LOSS_OF_PRECISION * (usual + floor):
-            text = (
-                f"its error varies from point to point, and is {least:.1e} where plain autodiff in "
-                f"the same dtype has {usual:.1e}. Look for a narrow cast, a cancellation or a race."
-            )
-            measured = comparison.measured(leaf, errors, resolution)
-            return measured.ruled("fail", Hint(text, Cause.LOST_PRECISION))
+        text = (
+            f"its error varies from point to point, and is {least:.1e} where plain autodiff in "
+            f"the same dtype has {usual:.1e}. Look for a narrow cast, a cancellation or a race."
+        )
+        hint = Hint(text, Cause.LOST_PRECISION)
+        measured = comparison.measured(leaf, errors, resolution)
+        limit = LOSS_OF_PRECISION * (usual + floor)
+        if least > limit:
+            return measured.failed(hint, least / limit)
+        if least > max(RESOLUTION_NEEDED, _SUSPICIOUS_LOSS * usual):
+            return measured.ruled("inconclusive", hint)
 
     if not np.all(is_known | (errors.relative <= floor)):
         hint = Hint("the trusted derivative is not finite here.")
@@ -182,14 +191,37 @@ def _judge_the_point(
         largest = np.zeros(errors.error.shape, bool)
         largest[0, np.argmax(np.where(jumps, jump, 0))] = True
         measured = comparison.measured(leaf, against_beside, resolution, largest)
-        return measured.ruled("fail", _AT_THE_POINT)
-    measured = comparison.measured(leaf, errors, resolution)
-    if jumps.any() or np.any(np.abs(errors.error) > 10 * tolerance):
-        return measured.ruled("pass", hints.ON_A_KINK)
-    return measured
+        return measured.failed(_AT_THE_POINT, excess=4)
+    if not jumps.any() and not np.any(np.abs(errors.error) > 10 * tolerance):
+        return comparison.measured(leaf, errors, resolution)
+
+    # On a kink there is no one true value, and so no error to show.
+    off_the_kinks = ~(np.abs(errors.error) > tolerance)
+    if not off_the_kinks.any():
+        return Judgement(
+            "pass", None, resolution, method=comparison.pairing.method, hint=hints.ON_A_KINK
+        )
+    return comparison.measured(leaf, errors, resolution, off_the_kinks).ruled(
+        "pass", hints.ON_A_KINK
+    )
 
 
-def _failure(comparison: Comparison, leaf: int, resolution: float, wrong: np.ndarray) -> Judgement:
+def _failure_close_by(
+    comparison: Comparison, leaf: int, survey: _Survey, resolution: float, excess: np.ndarray
+) -> Judgement:
+    """The point itself happens not to show the error, so the figures are its neighbours'."""
+    errors = comparison.errors[leaf]
+    expected = finite(errors.expected)
+    close_by = dataclasses.replace(errors, actual=expected + survey.errors.mean, expected=expected)
+    measured = comparison.measured(leaf, close_by, resolution, excess > 1)
+    located = measured.worst._replace(actual=None, expected=None)
+    hint = Hint("it is wrong next to this input, and the error shown was measured there.")
+    return dataclasses.replace(measured, worst=located).failed(hint, excess.max())
+
+
+def _failure(
+    comparison: Comparison, leaf: int, resolution: float, wrong: np.ndarray, excess: float
+) -> Judgement:
     errors = comparison.errors[leaf]
     row, _ = index_of(np.argmax(np.where(wrong, np.nan_to_num(errors.relative), -1)), wrong.shape)
     # A random probe shows patterns best: the aligned one can make a derivative nearly constant.
@@ -200,7 +232,7 @@ def _failure(comparison: Comparison, leaf: int, resolution: float, wrong: np.nda
         for part in (errors.actual[row], errors.expected[row], wrong.any(axis=0))
     )
     hint = hints.describe(actual, expected, extent, resolution)
-    return comparison.measured(leaf, errors, resolution, wrong).ruled("fail", hint)
+    return comparison.measured(leaf, errors, resolution, wrong).failed(hint, excess)
 
 
 def _at_least_median(values: np.ndarray) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Measures how far rounding could move a result, without running what computed it.
 
 The trusted side is asked two things: how much the truth moves when its inputs move by a rounding,
-and how far plain code in the same dtype is from the truth.
+and how far plain code in the same dtype is from the truth. A third kind of error follows from the
+first: that of a long sum which is added up in order, as a loop in C does.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from normjax.verify._numbers.measures import Point, finite, reach, spread
+from normjax.verify._numbers.precision import EPSILON32
 
 Evaluate = Callable[[Point], np.ndarray]  # gives the results, joined into one vector
 
@@ -20,6 +22,7 @@ class Noise(NamedTuple):
     samples: np.ndarray  # errors that rounding could cause, one a row
     from_inputs: np.ndarray  # the typical size of those that come from the inputs' rounding
     from_arithmetic: np.ndarray  # and of those of the plain code
+    from_sums: np.ndarray  # and of those of a running sum, which all its results share
     jump_nearby: np.ndarray  # the size of a jump within rounding of the point
     jump_here: np.ndarray  # the size of one at the very point
 
@@ -63,8 +66,30 @@ def measure_noise(
         for sign in (1, -1):
             jump_here = np.maximum(jump_here, np.abs(changes(nudges, sign)))
 
+    from_inputs = _deviation(of_inputs)
+    from_sums = np.zeros_like(from_inputs)
+    if epsilon <= EPSILON32:  # half precision is summed in float32, which adds nothing
+        # Each addition rounds the sum so far. That leaves the mean of n terms about as far off as
+        # 0.4 √n roundings of one term, or up to 0.7 √n, by where the powers of 2 fall.
+        terms = _longest_sum(truth, point, expected, min(pairs, 3), rng)
+        from_sums = 0.7 * np.sqrt(terms) * from_inputs
     samples = np.stack(of_inputs + of_arithmetic)
-    return Noise(samples, _deviation(of_inputs), _deviation(of_arithmetic), jump_nearby, jump_here)
+    return Noise(samples, from_inputs, _deviation(of_arithmetic), from_sums, jump_nearby, jump_here)
+
+
+def _longest_sum(
+    truth: Evaluate, point: Point, expected: np.ndarray, tries: int, rng: np.random.Generator
+) -> int:
+    """How many inputs share a statistic, such as a mean: one of them moves as many results."""
+    longest = 0
+    for leaf, x in enumerate(point):
+        for position in rng.permutation(x.size)[:tries]:
+            moved = list(point)
+            moved[leaf] = np.array(x)
+            moved[leaf].flat[position] += spread(x) / 16
+            count = np.count_nonzero(finite(truth(moved) - expected))
+            longest = max(longest, min(int(count), x.size))
+    return longest
 
 
 def _roundings(x: np.ndarray, epsilon: float, rng: np.random.Generator) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from normjax.verify._numbers import hints
 from normjax.verify._numbers.judgement import Hint, Judgement, Worst
-from normjax.verify._numbers.measures import Packing, Point, agree, finite, index_of, rms, spread
+from normjax.verify._numbers.measures import Packing, Point, agree, finite, index_of, rms
 from normjax.verify._numbers.noise import Evaluate, Noise, measure_noise
 from normjax.verify._numbers.precision import (
     EPSILON32,
@@ -46,6 +46,12 @@ class _Ruling(NamedTuple):
     among: np.ndarray | bool  # the elements that it is about
     resolution: float | None
     hint: Hint = Hint()
+    excess: float = 1  # as in `_Bias`, for a failure that an average showed
+
+
+class _Bias(NamedTuple):
+    hint: Hint  # which may be empty
+    excess: float  # how many times its limit the average is
 
 
 @dataclasses.dataclass
@@ -116,27 +122,30 @@ class Rounding:
                 "inconclusive", unknown, None, Hint("the reference is not finite here.")
             )
 
+        if not np.any(ruling.among):  # all of it lies on a kink, which has no one true value
+            return Judgement("pass", None, ruling.resolution, method="reference", hint=ruling.hint)
         relative = np.where(unknown, np.inf, errors.relative)
         index = index_of(np.argmax(np.where(ruling.among, relative, -1)), actual.shape)
         worst = Worst(index, float(actual[index]), float(expected[index]))
         error_there = float(relative[index])
-        return Judgement(
-            ruling.verdict, error_there, ruling.resolution, worst, "reference", ruling.hint
-        )
+        measured = Judgement("pass", error_there, ruling.resolution, worst, "reference")
+        if ruling.verdict == "fail":
+            return measured.failed(ruling.hint, ruling.excess)
+        return measured.ruled(ruling.verdict, ruling.hint)
 
     def _rule(self, errors: _Errors, columns: slice, leaf: np.ndarray | None) -> _Ruling:
         allowed, shape = self._loss * self._floor, errors.error.shape
         no_noise = np.zeros((1, *shape))
-        if np.all(errors.relative <= allowed) and self._bias(errors, no_noise) is None:
+        if np.all(errors.relative <= allowed) and self._bias(errors, no_noise, 0) is None:
             return _Ruling("pass", True, allowed)
 
         noise = self._noise.part(columns, shape)
-        if leaf is not None and not self._is_half:  # as `a * x + b` loses, for an x far from zero
-            offset = self.epsilon * float(np.median(np.abs(leaf))) / spread(leaf)
-            allowed += min(offset, RESOLUTION_NEEDED / 2)
         deviation = np.maximum(noise.from_inputs, max(1, self._loss / 2) * noise.from_arithmetic)
+        deviation = np.maximum(deviation, noise.from_sums)
         tolerance = allowed * errors.size + _SIGMAS * np.maximum(deviation, np.median(deviation))
         resolution = float(np.median(tolerance / errors.size))
+        drift = rms(noise.from_sums) / errors.scale
+        sums_matter = drift > allowed
 
         gap = np.abs(errors.error)
         on_kink = np.zeros(shape, bool)
@@ -152,24 +161,30 @@ class Rounding:
         if gap.size >= _MANY:
             stands_out = wrong & (gap > 2 * _SIGMAS * np.median(gap))
         smooth = dataclasses.replace(errors, error=np.where(across_a_jump, 0, errors.error))
-        bias = self._bias(smooth, np.where(on_kink, 0, noise.samples))
+        bias = self._bias(smooth, np.where(on_kink, 0, noise.samples), drift)
         if stands_out.any() or bias is not None:
-            factor = hints.describe_factor(errors.actual, errors.expected, resolution)
-            pattern = hints.describe(errors.actual, errors.expected, wrong, resolution)
-            hint = (pattern or bias) if stands_out.any() else (factor or bias or pattern)
-            return _Ruling("fail", wrong if wrong.any() else True, resolution, hint or Hint())
+            hint = _describe(errors, wrong, resolution, bias, stands_out.any())
+            if sums_matter:
+                hint = Hint(f"{hint.text} {hints.MAYBE_LOST_IN_A_SUM}".strip())
+            among = wrong if wrong.any() else ~across_a_jump
+            return _Ruling("fail", among, resolution, hint, bias.excess if bias else 1)
 
         large = ~on_kink & (errors.relative > max(RESOLUTION_NEEDED, 4 * self._floor))
         if large.mean() <= 0.02:  # few enough for jumps to be the reason
             large = large & ~across_a_jump
         if large.any():
-            return _Ruling("inconclusive", large, resolution, hints.ILL_CONDITIONED)
+            hint = hints.LOST_IN_A_SUM if sums_matter else hints.ILL_CONDITIONED
+            return _Ruling("inconclusive", large, resolution, hint)
         if np.any(across_a_jump & (errors.relative > allowed)):
-            return _Ruling("pass", True, resolution, hints.ON_A_KINK)
-        return _Ruling("pass", True, resolution)
+            return _Ruling("pass", ~across_a_jump, resolution, hints.ON_A_KINK)
+        return _Ruling("pass", True, resolution, hints.LOST_IN_A_SUM if sums_matter else Hint())
 
-    def _bias(self, errors: _Errors, samples: np.ndarray) -> Hint | None:
-        """A hint, which may be empty, if an average shows what no single element does."""
+    def _bias(self, errors: _Errors, samples: np.ndarray, drift: float) -> _Bias | None:
+        """What an average shows that no single element does, if anything.
+
+        Most rounding cancels in an average. `drift` is the relative size of that which does not,
+        since it comes from a sum that many elements share.
+        """
         error, usual = errors.error / errors.scale, samples / errors.scale
         if error.size < _MANY:
             return None
@@ -178,20 +193,36 @@ class Rounding:
         unit = finite(errors.expected) / errors.scale
         gain = float(np.mean(error * unit))
         rest = error - gain * unit
-        least_gain = self._floor * (0.35 if self._is_half else 2)
-        least_gain += _SIGMAS * rms(rest * unit) / np.sqrt(error.size)
+        gain_limit = self._floor * (0.35 if self._is_half else 2) + drift
+        gain_limit += _SIGMAS * rms(rest * unit) / np.sqrt(error.size)
         if not self._is_half or np.median([rms(each) for each in usual]) > self._floor:
-            least_gain += 2 * np.median([abs(np.mean(each * unit)) for each in usual])
-        if abs(gain) > least_gain and rms(rest) < abs(gain):
+            gain_limit += 2 * np.median([abs(np.mean(each * unit)) for each in usual])
+        if abs(gain) > gain_limit and rms(rest) < abs(gain):
             digits = max(2, 2 - int(np.log10(abs(gain))))
-            return Hint(f"it is about {1 + gain:.{digits}g} times the right value.")
+            hint = Hint(f"it is about {1 + gain:.{digits}g} times the right value.")
+            return _Bias(hint, abs(gain) / gain_limit)
 
         allowed, factor = self._loss * self._floor, max(2, self._loss)
         for axis, size in enumerate(error.shape):
             if size >= 4 * _MANY:
                 usual_mean = max(rms(each.mean(axis)) for each in usual)
-                if rms(error.mean(axis)) > max(allowed / 8 + factor * usual_mean, rms(error) / 2):
-                    return hints.along_axis(axis)
-        if abs(gain) > least_gain or rms(error) > allowed + factor * max(map(rms, usual)):
-            return Hint()
-        return None
+                limit = allowed / 8 + factor * usual_mean + _SIGMAS * drift
+                mean = rms(error.mean(axis))
+                if mean > max(limit, rms(error) / 2):
+                    return _Bias(hints.along_axis(axis), mean / limit)
+
+        limit = allowed + factor * max(map(rms, usual)) + _SIGMAS * drift
+        excess = max(abs(gain) / gain_limit, rms(error) / limit)
+        return _Bias(Hint(), excess) if excess > 1 else None
+
+
+def _describe(
+    errors: _Errors, wrong: np.ndarray, resolution: float, bias: _Bias | None, stands_out: np.bool_
+) -> Hint:
+    """The pattern of an error. If no element `stands_out`, an average says more than a place."""
+    pattern = hints.describe(errors.actual, errors.expected, wrong, resolution)
+    if bias is None:
+        return pattern
+    if stands_out:
+        return pattern or bias.hint
+    return hints.describe_factor(errors.actual, errors.expected, resolution) or bias.hint or pattern

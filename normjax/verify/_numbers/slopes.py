@@ -85,6 +85,19 @@ class Slopes:
         move[where] = exact
         return Slope(move, change, noise, rounding, has_moved & np.isfinite(self.centre))
 
+    def rough_derivative(self, position: int) -> np.ndarray:
+        """The outputs' derivative in one element, from two evaluations."""
+        # The best length goes as the cube root of epsilon here, and as the seventh root in `along`.
+        length = self.length * self._epsilon ** (1 / 3 - 1 / 7)
+        move = self._exact(self.x[position], np.array(length))
+        sides = []
+        for sign in (1, -1):
+            point = list(self.point)
+            point[self.leaf] = np.array(self.point[self.leaf])
+            point[self.leaf].flat[position] += sign * move
+            sides.append(self._function.values(point))
+        return (sides[0] - sides[1]) / (2 * move)
+
     def _exact(self, x: np.ndarray, move: np.ndarray) -> np.ndarray:
         """The move in whole multiples of x's spacing, which makes every evaluation point exact."""
         info = jnp.finfo(self.dtype)

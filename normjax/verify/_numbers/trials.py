@@ -30,7 +30,6 @@ class Trial:
     tolerance: float
     signal: float  # the size that `measured` has for a typical cotangent
     natural: float  # what that would be for a derivative of ordinary size
-    length: float  # of the move, summed over elements
 
     def gap(self, mode: Mode) -> float:
         return abs(self.claimed[mode] - self.measured)
@@ -129,7 +128,7 @@ class Trials:
         tolerance += 8 * self.allowance.constants * outputs * longest / self._spread
         natural = min(outputs, _norm(weights, norm)) * longest / max(self._spread, 1)
         measured = dot(weights, slope.change[used])
-        return Trial(measured, claimed, tolerance, signal, natural, float(slope.move.sum()))
+        return Trial(measured, claimed, tolerance, signal, natural)
 
 
 def _weights(slope: Slope, smooth: np.ndarray) -> np.ndarray | float:

@@ -5,7 +5,6 @@ the formula right? Running both sides wider answers that. And is the native resu
 its dtype's rounding?
 """
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -14,8 +13,9 @@ from normjax.verify._numbers import hints, neighbours
 from normjax.verify._numbers.comparison import Comparison, Pairing
 from normjax.verify._numbers.judgement import Cause, Hint, Judgement
 from normjax.verify._numbers.measures import rms
-from normjax.verify._numbers.precision import EPSILON32
+from normjax.verify._numbers.precision import EPSILON32, RESOLUTION_NEEDED
 from normjax.verify._numbers.probing import Probing
+from normjax.verify._numbers.row_factors import describe_row_factors
 from normjax.verify._numbers.runnable import Mode
 from normjax.verify._pipeline.subject import Standing, Subject
 from normjax.verify._pipeline.truth import Truth
@@ -24,6 +24,9 @@ from normjax.verify._programs.runner import Runner
 from normjax.verify._programs.traces import ROUND_NUMBER
 
 _ByLeaf = dict[int, Judgement]
+_RIGHT_WHEN_WIDER = Hint(
+    "its formula is right when run wider. In its own dtype, rounding alone is as large as shown."
+)
 
 
 def compare_derivatives(subject: Subject, truth: Truth) -> list[Standing]:
@@ -60,14 +63,30 @@ def _judge(subject: Subject, truth: Truth, probing: Probing) -> _ByLeaf:
     if truth.derivative is not None:
         epsilon = max(native.epsilon(), truth.derivative.epsilon())
         pairing = Pairing(native, truth.derivative, truth.method, epsilon)
-        judgements |= _against_the_truth(
-            subject, truth, Comparison(probing, pairing, actual), leaves
-        )
+        comparison = Comparison(probing, pairing, actual)
+        compared = _against_the_truth(subject, truth, comparison, leaves)
     elif subject.versions.wider is not None:
         # The wide version judges the native one here, and finite differences will judge that.
         pairing = Pairing(native, subject.versions.wider, "itself, widened", native.epsilon())
-        judgements |= neighbours.judge(Comparison(probing, pairing, actual), leaves)
+        comparison = Comparison(probing, pairing, actual)
+        compared = neighbours.judge(comparison, leaves)
+    else:
+        return judgements
+    for leaf, judgement in compared.items():
+        judgements[leaf] = _unless_rows_are_off(judgement, comparison, leaf)
     return judgements
+
+
+def _unless_rows_are_off(judgement: Judgement, native: Comparison[Runner], leaf: int) -> Judgement:
+    """Withholds a pass in half precision if both random probes show a factor on each row."""
+    if judgement.verdict in ("fail", "surrogate") or native.pairing.epsilon <= EPSILON32:
+        return judgement
+    errors, shaped = native.errors[leaf], native.probing.shaped
+    for actual, expected in zip(errors.actual[:2], errors.expected[:2], strict=True):
+        hint = describe_row_factors(shaped(leaf, actual), shaped(leaf, expected))
+        if not hint:
+            return judgement
+    return judgement.ruled("inconclusive", hint)
 
 
 def _against_the_truth(
@@ -102,7 +121,11 @@ def _against_the_truth(
 def _judge_native(
     truth: Truth, native: Comparison[Runner], leaves: Sequence[int], floors: int
 ) -> _ByLeaf:
-    plain = {leaf: native.accept(leaf) for leaf in leaves if native.is_plainly_right(leaf, floors)}
+    plain = {
+        leaf: native.accept(leaf, floors)
+        for leaf in leaves
+        if native.is_plainly_right(leaf, floors)
+    }
     doubtful = [leaf for leaf in leaves if leaf not in plain]
     if not doubtful:  # and the baseline need not be compiled
         return plain
@@ -132,10 +155,15 @@ def _combine(own: Judgement, wide: Judgement, native: Comparison[Runner], leaf: 
         text = "it is right when run wider, but not in its own dtype"
         text += f": {own.hint.text}" if own.hint else "."
         return own.ruled("fail", Hint(text, own.hint.cause))
-    resolution = min(own.resolution or np.inf, wide.resolution or np.inf)
-    return _if_resolved(
-        dataclasses.replace(own, verdict="pass", resolution=resolution), native, leaf
-    )
+    if own.hint.cause == Cause.LOST_PRECISION:  # which a wider run would hide
+        return own
+    if own.resolution is None:  # the truth is finite only when it is widened too
+        return _if_resolved(wide, native, leaf)
+    is_half = native.pairing.epsilon > EPSILON32
+    is_close = is_half or (own.error or 0) <= RESOLUTION_NEEDED
+    if not own.is_resolved(native.floor) and wide.is_resolved(native.floor) and is_close:
+        return own.ruled("pass", own.hint or _RIGHT_WHEN_WIDER)
+    return _if_resolved(own, native, leaf)
 
 
 def _if_resolved(judgement: Judgement, comparison: Comparison[Runner], leaf: int) -> Judgement:

@@ -19,6 +19,7 @@ from normjax.verify._numbers.measures import (
 )
 from normjax.verify._numbers.precision import EPSILON32, epsilon_of
 from normjax.verify._numbers.rounding import Rounding
+from normjax.verify._numbers.row_factors import describe_row_factors
 from normjax.verify._programs.runner import Runner
 from normjax.verify._programs.versions import Versions, attempt
 from normjax.verify._report import OUTPUT, Report
@@ -120,6 +121,10 @@ def _judge_gradients(bench: _Bench) -> dict[int, Judgement]:
         judgement = rounding.judge(gradient, columns[leaf], natural, point[leaf])
         if judgement.verdict == "fail" and _ignores_the_cotangent(bench, gradient, columns[leaf]):
             judgement = judgement.ruled("fail", _AS_FOR_ONES)
+        if judgement.verdict == "pass" and bench.epsilon > EPSILON32:
+            expected = rounding.expected[columns[leaf]].reshape(gradient.shape)
+            hint = describe_row_factors(gradient, expected)
+            judgement = judgement.ruled("inconclusive", hint) if hint else judgement
         judgements[leaf] = judgement
     return _review_kinks(bench, judgements, actual, cotangent)
 

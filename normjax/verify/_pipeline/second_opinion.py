@@ -1,5 +1,7 @@
 """The second stage: asks finite differences, where autodiff gave no truth or a doubtful one."""
 
+import dataclasses
+
 import numpy as np
 
 from normjax.verify._numbers import hints
@@ -33,14 +35,29 @@ def _second_opinion(subject: Subject, truth: Truth, standing: Standing) -> Stand
     # Differences judge the wide version. The first stage held the native one against that.
     by_mode = _judge(subject, truth, leaf)
     for mode, native in earlier.items():
-        if by_mode[mode].verdict != "pass":
-            continue
-        if native.verdict == "fail":
-            by_mode[mode] = native
-        elif not native.is_resolved(floor(subject.native.epsilon())):
-            hint = Hint("it is right when run wider, but its own dtype gives mostly noise here.")
-            by_mode[mode] = native.ruled("inconclusive", hint)
+        by_mode[mode] = _combine(native, by_mode[mode], floor(subject.native.epsilon()))
     return Standing(leaf, by_mode)
+
+
+def _combine(native: Judgement, wide: Judgement, native_floor: float) -> Judgement:
+    """One judgement, with the figures of whichever of the two found the larger error."""
+    if wide.verdict == "surrogate":
+        return wide
+    is_further_off = (native.error or 0) > (wide.error or 0)
+    if native.verdict == "fail" and (wide.verdict != "fail" or is_further_off):
+        return native
+    if wide.verdict != "pass":
+        return wide
+    if native.hint.cause == Cause.LOST_PRECISION:
+        return native
+    if not native.is_resolved(native_floor):
+        hint = Hint("it is right when run wider, but its own dtype gives mostly noise here.")
+        return native.ruled("inconclusive", hint)
+    resolution = max(native.resolution or 0, wide.resolution or 0)
+    figures = native if is_further_off else wide
+    return dataclasses.replace(
+        wide, error=figures.error, resolution=resolution, worst=figures.worst
+    )
 
 
 def _is_in_doubt(subject: Subject, truth: Truth, derivative: Runner, standing: Standing) -> bool:

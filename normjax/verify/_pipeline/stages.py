@@ -12,6 +12,7 @@ from normjax.verify._numbers.precision import floor
 from normjax.verify._numbers.runnable import Mode
 from normjax.verify._pipeline import reviews
 from normjax.verify._pipeline.derivatives import compare_derivatives
+from normjax.verify._pipeline.layouts import review_layouts
 from normjax.verify._pipeline.second_opinion import ask_finite_differences
 from normjax.verify._pipeline.second_order import gradient_as_a_case
 from normjax.verify._pipeline.subject import Standing, Subject, first_line, prepare
@@ -55,7 +56,10 @@ def _first_order(subject: Subject, truth: Truth) -> Report:
     standings = reviews.name_an_ignored_cotangent(subject, standings)
     standings = reviews.name_narrow_arithmetic(subject, standings)
     standings = reviews.review_solvers(subject, standings)
-    return _report(subject, truth, standings, agreements, object_to_values(subject, truth))
+    layouts = review_layouts(subject, standings)
+    objection = object_to_values(subject, truth) or layouts.objection
+    report = _report(subject, truth, layouts.standings, agreements, objection)
+    return dataclasses.replace(report, notes=(*report.notes, *layouts.notes))
 
 
 def check_without_reviews(subject: Subject, truth: Truth) -> Report:

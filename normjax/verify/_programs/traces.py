@@ -1,6 +1,7 @@
 """Answers questions about a traced program, without running it."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -88,24 +89,44 @@ def is_transparent(program: Program) -> bool:
 
 
 def arithmetic_epsilon(program: Program) -> float:
-    """The machine epsilon of the narrowest float anywhere in a program, or 0."""
-    return _coarsest(walk(program))
+    """The machine epsilon of the narrowest float that a program's results depend on, or 0."""
+    return _coarsest(_live_dtypes(program))
 
 
 def opaque_epsilon(program: Program) -> float:
     """The same, for the operations that a replay cannot widen."""
-    equations = []
-    for equation in _opaque_equations(program):
-        equations.append(equation)
-        for body in bodies(equation):
-            equations.extend(walk(body))
-    return _coarsest(equations)
-
-
-def _coarsest(equations: Iterable[Equation]) -> float:
     dtypes = set()
-    for equation in equations:
+    for equation in _opaque_equations(program):
         dtypes.update(map(dtype_of, [*equation.invars, *equation.outvars]))
+        for body in bodies(equation):
+            dtypes |= _live_dtypes(body)
+    return _coarsest(dtypes)
+
+
+def _live_dtypes(program: Program, used: Sequence[bool] | None = None) -> set[np.dtype]:
+    """The dtypes of all that the `used` outputs, by default all, and any side effects depend on.
+
+    A `custom_vjp` is often written as `forward(x)[0]`. What `forward` saves for the backward pass
+    is then in the trace, but says nothing about the precision of the function.
+    """
+    jaxpr = programs.opened(program)
+    outputs = jaxpr.outvars if used is None else itertools.compress(jaxpr.outvars, used)
+    live = {id(atom) for atom in outputs}  # by identity, since a literal has no hash
+    dtypes = set()
+    for equation in reversed(jaxpr.eqns):
+        is_used = [id(atom) in live for atom in equation.outvars]
+        if not any(is_used) and not equation.effects:
+            continue
+        live.update(map(id, equation.invars))
+        dtypes.update(
+            map(dtype_of, [*equation.invars, *itertools.compress(equation.outvars, is_used)])
+        )
+        for body in bodies(equation):
+            dtypes |= _live_dtypes(body, is_used if name_of(equation) in INLINED else None)
+    return dtypes
+
+
+def _coarsest(dtypes: Iterable[np.dtype]) -> float:
     return max((epsilon_of(dtype) for dtype in dtypes if is_inexact(dtype)), default=0.0)
 
 

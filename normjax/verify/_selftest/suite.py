@@ -4,15 +4,16 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 import normjax
 from normjax._backends.registry import DeclinedError
-from normjax.verify._inputs.case import make_case
+from normjax.verify._inputs.case import Case, make_case
+from normjax.verify._inputs.leaves import Function, Value
 from normjax.verify._numbers.measures import largest_error
 from normjax.verify._numbers.runnable import Mode
 from normjax.verify._pipeline.stages import check_without_reviews
@@ -100,44 +101,24 @@ def _run_row(
 
 def _measure(variant: Variant, row: Row, selection: Selection, exact: _Exact) -> Row:
     rng = np.random.default_rng(selection.seed)
-    names = [name for name in variant.operands if OPERANDS[name].differentiable]
-    fixed = {name: variant.draw(name, rng) for name in variant.operands if name not in names}
-    fixed = {k: x if x.dtype == bool else x.astype(np.float32) for k, x in fixed.items()}
-    options, spec, backward = dict(variant.options), None, None
-
-    def named(function: Callable[..., Any], **more: Any) -> Callable[..., Any]:
-        return lambda *arrays: function(**dict(zip(names, arrays, strict=True)), **fixed, **more)
-
-    def draw() -> list[np.ndarray]:
-        return [_rounded(variant.draw(name, rng), row.dtype, rng) for name in names]
-
-    rounds = variant.rounds_in(row.dtype)
-    whole = named(variant.norm.formula, **options)
-    args = _clear_of_ties(draw, whole, row.dtype) if rounds else draw()
-    formula = named(variant.norm.outputs, **variant.formula_options(row.dtype))
-    modes: list[Mode] = ["reverse"]
-    if row.function == "stages":
-        spec = normjax.NormSpec(normjax.NormType(options.pop("norm_type")), **options)
-        fn = named(lambda **arrays: _forward(spec, **arrays)[0])
-        backward = functools.partial(_backward, spec)
-    else:
-        function = functools.partial(_by_library, row.function)
-        fn = named(function, implementation=row.implementation, **options)
-        modes += ["forward"] if selection.forward else []
-    case = dataclasses.replace(make_case(fn, args, formula, backward), names=names)
+    case, args = _make_case(variant, row, rng)
     assert case.reference is not None
-    is_complex = row.dtype == "complex64"
+    is_complex, rounds = row.dtype == "complex64", variant.rounds_in(row.dtype)
     key = row.dtype if is_complex or rounds else "real"
     if key not in exact:
         exact[key] = Runner(case.reference, case.arrays, [FLOAT64] * len(args))
 
+    modes: list[Mode] = ["reverse"]
+    if selection.forward and row.function != "stages":
+        modes.append("forward")
     subject = prepare(case, modes, rng)
     report = check_without_reviews(subject, SharedReference(subject, exact[key]))
-    errors = [f.error or 0.0 for f in report.findings if f.mode != "agreement"]
+    errors = [each.error or 0.0 for each in report.findings if each.mode != "agreement"]
     row = dataclasses.replace(row, gradient_error=max(errors), output_error=report.output_error)
-    if spec is not None and not is_complex:
-        update_error = _update_error(spec, args, exact[key], rng)
+    if row.function == "stages" and not is_complex:
+        update_error = _update_error(_spec_of(variant), args, exact[key], rng)
         row = dataclasses.replace(row, update_error=update_error)
+
     if rounds:
         rounded = subject.native.round_output(exact[key].values(subject.point, "reverse"))
         equal = np.mean(subject.outputs == rounded)
@@ -148,6 +129,45 @@ def _measure(variant: Variant, row: Row, selection: Selection, exact: _Exact) ->
     if report.ok and all((error or 0.0) <= LIMITS[row.dtype] for error in measured):
         return dataclasses.replace(row, verdict="pass")
     return dataclasses.replace(row, detail=f"An error is above the limit.\n{report}")
+
+
+def _make_case(
+    variant: Variant, row: Row, rng: np.random.Generator
+) -> tuple[Case, list[np.ndarray]]:
+    """The library's function with its formula for a reference, and the arguments for both."""
+    names, fixed = [], {}
+    for name in variant.operands:
+        if OPERANDS[name].differentiable:
+            names.append(name)
+        else:
+            drawn = variant.draw(name, rng)
+            fixed[name] = drawn if drawn.dtype == bool else drawn.astype(np.float32)
+
+    def positional(function: Function, **options: object) -> Function:
+        return lambda *args: function(**dict(zip(names, args, strict=True)), **fixed, **options)
+
+    def draw() -> list[np.ndarray]:
+        return [_rounded(variant.draw(name, rng), row.dtype, rng) for name in names]
+
+    if variant.rounds_in(row.dtype):
+        args = _clear_of_ties(draw, positional(variant.norm.formula, **variant.options), row.dtype)
+    else:
+        args = draw()
+    formula = positional(variant.norm.outputs, **variant.formula_options(row.dtype))
+    if row.function == "stages":
+        spec = _spec_of(variant)
+        fn = positional(lambda **arrays: _forward(spec, **arrays)[0])
+        case = make_case(fn, args, formula, functools.partial(_backward, spec))
+    else:
+        function = functools.partial(_by_library, row.function)
+        fn = positional(function, implementation=row.implementation, **variant.options)
+        case = make_case(fn, args, formula)
+    return dataclasses.replace(case, names=names), args
+
+
+def _spec_of(variant: Variant) -> normjax.NormSpec:
+    options = dict(variant.options)
+    return normjax.NormSpec(normjax.NormType(options.pop("norm_type")), **options)
 
 
 def _clear_of_ties(
@@ -164,9 +184,10 @@ def _clear_of_ties(
             return args
 
 
-def _by_library(function: str, **arguments: Any) -> Any:
+def _by_library(function: str, **arguments: Value) -> Value:
     for name in arguments.keys() & OPERANDS.keys():
-        if part_of := OPERANDS[name].part_of:
+        part_of = OPERANDS[name].part_of
+        if part_of:
             pair = list(arguments.get(part_of[0], (None, None)))
             pair[part_of[1]] = arguments.pop(name)
             arguments[part_of[0]] = tuple(pair)
@@ -176,12 +197,16 @@ def _by_library(function: str, **arguments: Any) -> Any:
     return results[0] if function == "batch_norm" else results
 
 
-def _forward(spec: Any, x: Any, scale: Any, bias: Any) -> tuple[Any, Any, Any]:
+def _forward(
+    spec: normjax.NormSpec, x: Array, scale: Array, bias: Array
+) -> tuple[Array, Array, Array]:
     statistics = normjax.norm_statistics(x, spec)
     return *normjax.normalize(x, statistics, scale, bias, spec), statistics.inv_std
 
 
-def _backward(spec: normjax.NormSpec, dy: Any, x: Any, scale: Any, bias: Any) -> Any:
+def _backward(
+    spec: normjax.NormSpec, dy: Array, x: Array, scale: Array, bias: Array
+) -> tuple[Array, ...]:
     _, whitened, inv_std = _forward(spec, x, scale, bias)
     dx = normjax.norm_gradients(whitened, dy, inv_std, scale, spec)
     return dx, *normjax.norm_param_gradients(whitened, dy, spec)
@@ -202,7 +227,7 @@ def _update_error(
     import optax
 
     @jax.jit
-    def update(x: Any, scale: Any, bias: Any, dy: Any) -> Any:
+    def update(x: Array, scale: Array, bias: Array, dy: Array) -> tuple[Array | None, ...]:
         whitened = _forward(spec, x, scale, bias)[1]
         return normjax.norm_param_update(whitened, dy, LEARNING_RATE, scale, bias, spec)
 
