@@ -1,6 +1,7 @@
-"""`python -m experiments.checker_study`: prints the tables of docs/gradient-checking.md."""
+"""`python -m experiments.checker_study`: prints the tables of docs/evidence/checker.md."""
 
 import argparse
+import collections
 import functools
 import importlib.util
 import itertools
@@ -8,11 +9,13 @@ import tempfile
 from collections.abc import Callable, Sequence
 
 import jax
+import numpy as np
 
-from experiments.checker_study import checkers
+from experiments.checker_study import checkers, kernels
 from experiments.checker_study.checkers import Outcome
 from experiments.checker_study.hard_checks import HARD_CHECKS
 from experiments.checker_study.rules import RULES, Rule, layer_norm
+from normjax.verify import Report
 
 Checker = Callable[[Rule, str | None, str, int], Outcome]
 
@@ -93,12 +96,66 @@ def hard_table(inputs: int, only: str = "") -> None:
     print("", *mistakes, sep="\n")
 
 
+def kernels_table(inputs: int) -> None:
+    print(f"Held-out kernels: {inputs} random inputs\n")
+    chosen = list(kernels.other_kernels())
+    if importlib.util.find_spec("torch"):
+        chosen = [*kernels.pytorch_kernels(), *chosen]
+    counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    details = []
+    for kernel, seed in itertools.product(chosen, range(inputs)):
+        report = kernel.check(np.random.default_rng(seed))
+        column = _column_for(kernel, report)
+        counts[kernel.kind][column] += 1
+        counts[kernel.kind]["contradictions"] += _contradictions(report)
+        if column not in ("wrong: failed", "right: passed"):
+            details.append(f"{kernel.kind}: {kernel.name}, seed {seed}: {column}\n{report}")
+
+    columns = [f"wrong: {each}" for each in ("failed", "inconclusive", "other cause", "passed")]
+    columns += [f"right: {each}" for each in ("passed", "inconclusive", "failed")]
+    columns.append("contradictions")
+    show(["kind", *columns], header=True)
+    for kind, count in counts.items():
+        show([kind, *(str(count[column]) for column in columns)])
+    print("", *details, sep="\n\n")
+
+
+def _column_for(kernel: kernels.Kernel, report: Report) -> str:
+    verdict = "failed" if report.failed else "inconclusive"
+    if report.ok:
+        verdict = "passed"
+    elif not kernel.is_right and kernel.words not in str(report):
+        verdict = "other cause"
+    return f"{'right' if kernel.is_right else 'wrong'}: {verdict}"
+
+
+def _contradictions(report: Report) -> int:
+    """Rows that pass with an error above their resolution, or fail with none."""
+    count = 0
+    for each in report.findings:
+        if each.error is not None and each.resolution is not None:
+            count += each.verdict == ("pass" if each.error > each.resolution else "fail")
+    return count
+
+
+def errors_table(inputs: int) -> None:
+    print(f"The error shown without a reference, over that with one: {inputs} random inputs\n")
+    ratios = []
+    for rule in RULES:
+        for bug, seed in itertools.product(rule.bugs, range(inputs)):
+            ratios += checkers.error_ratios(rule, bug, seed)
+    show(["wrong gradients", "least", "median", "greatest"], header=True)
+    show([str(len(ratios)), *(f"{each:.2f}" for each in np.quantile(ratios, [0, 0.5, 1]))])
+
+
 def main() -> None:
     tables: dict[str, tuple[Callable[..., None], int]] = {
         "layer-norm": (layer_norm_table, 20),
         "planted": (planted_table, 5),
         "hard": (hard_table, 3),
         "outside": (outside_table, 1),
+        "kernels": (kernels_table, 2),
+        "errors": (errors_table, 1),
     }
     parser = argparse.ArgumentParser(prog="python -m experiments.checker_study")
     parser.add_argument("table", choices=tables)

@@ -41,7 +41,7 @@ def with_normjax(rule: Rule, bug: str | None, dtype: str, seed: int) -> Outcome:
     return _judge(rule.in_jax(bug), rule, bug, dtype, seed)
 
 
-def with_normjax_opaque(rule: Rule, bug: str | None, dtype: str, seed: int) -> Outcome:
+def _opaque(rule: Rule, bug: str | None) -> Callable[..., jax.Array]:
     """Both passes run in NumPy behind a callback, which hides them as an FFI kernel would."""
 
     def kernel(body: Callable[..., Any], results: Any, *inputs: Any) -> Any:
@@ -60,7 +60,23 @@ def with_normjax_opaque(rule: Rule, bug: str | None, dtype: str, seed: int) -> O
         return kernel(lambda *values: rule.backward(np, bug, *values), arguments, dy, *arguments)
 
     function.defvjp(lambda *arguments: (function(*arguments), arguments), backward)
-    return _judge(function, rule, bug, dtype, seed)
+    return function
+
+
+def with_normjax_opaque(rule: Rule, bug: str | None, dtype: str, seed: int) -> Outcome:
+    return _judge(_opaque(rule, bug), rule, bug, dtype, seed)
+
+
+def error_ratios(rule: Rule, bug: str, seed: int) -> list[float]:
+    """For each wrong gradient, the error that finite differences show over the true one."""
+    arguments = _arguments(rule, "float32", seed)
+    measured = check_gradients(_opaque(rule, bug), *arguments, seed=seed)
+    true = check_gradients(rule.in_jax(bug), *arguments, seed=seed)
+    ratios = []
+    for shown, known in zip(measured.findings, true.findings, strict=True):
+        if shown.verdict == "fail" and shown.error and known.error and np.isfinite(known.error):
+            ratios.append(shown.error / known.error)
+    return ratios
 
 
 def with_normjax_arrays(rule: Rule, bug: str | None, dtype: str, seed: int) -> Outcome:

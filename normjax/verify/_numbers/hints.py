@@ -22,8 +22,8 @@ ON_A_KINK = Hint(
 )
 ILL_CONDITIONED = Hint("rounding at this input could hide an error. Try a better conditioned one.")
 LOST_IN_A_SUM = Hint(
-    "this input magnifies rounding, as one far from zero does in a norm. The precision of a sum, "
-    "such as the forward mean, explains the error: a wider or a pairwise sum would lower it."
+    "this input magnifies rounding, so the precision of a sum, such as the forward mean, can "
+    "explain the error. A wider or a pairwise sum has less."
 )
 MAYBE_LOST_IN_A_SUM = (
     "This input magnifies rounding, so if the kernel passes on a better conditioned one, blame the "

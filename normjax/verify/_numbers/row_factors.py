@@ -13,6 +13,7 @@ from normjax.verify._numbers.precision import RESOLUTION_NEEDED
 
 _SHORTEST = 8  # row whose median says more than its elements do
 _USUAL = 0.006  # the rms of the factors' errors that a few roundings in bfloat16 stay below
+_JUMP = 0.25  # a relative error that comes from the other side of a kink, and not from rounding
 
 
 def describe_row_factors(actual: np.ndarray, expected: np.ndarray) -> Hint:
@@ -38,7 +39,8 @@ def _largest_offset(rows: np.ndarray, true_rows: np.ndarray) -> float:
     """How far the worst row's factor is from 1, or 0 if factors are not what the error is."""
     # Small elements have large relative errors, so only the larger half of each row counts.
     sizes = np.abs(true_rows)
-    counts = (sizes >= np.median(sizes, axis=1, keepdims=True)) & (sizes > 0)
+    counts = sizes >= np.median(sizes, axis=1, keepdims=True)
+    counts &= np.abs(rows - true_rows) < _JUMP * sizes
     usable = counts.sum(axis=1) >= _SHORTEST // 2
     if not usable.any():
         return 0.0
@@ -47,7 +49,7 @@ def _largest_offset(rows: np.ndarray, true_rows: np.ndarray) -> float:
     errors = np.where(counts, rows / true_rows - 1, np.nan)
     offsets = np.nanmedian(errors, axis=1)
     scatters = np.nanmedian(np.abs(errors - offsets[:, None]), axis=1)
-    weights = np.square(true_rows / sizes.max()).sum(axis=1)
+    weights = np.square(true_rows / np.abs(true_rows).max()).sum(axis=1)
     typical_offset = np.sqrt(np.average(offsets**2, weights=weights))
     if typical_offset < max(_USUAL, 3 * np.average(scatters, weights=weights)):
         return 0.0
