@@ -89,6 +89,19 @@ CPU: dict[str, list[Row]] = {
 CPU_NETWORKS = _networks(
     (4, 128, 256), (8, 65, 192), (16, 28, 28, 128), (8, 32, 32, 64), (2048, 256)
 )
+# Deeper, at other shapes, and with two more kinds of block. Nothing was tuned on these.
+CPU_DEEP_NETWORKS = [
+    Network(model, shape, blocks=6)
+    for model, shape in {
+        "decoder": (4, 96, 128),
+        "sandwich": (8, 48, 128),
+        "vit": (16, 50, 96),
+        "resnet": (8, 16, 16, 192),
+        "unet": (4, 24, 24, 32),
+        "modulated": (8, 16, 16, 32),
+        "mlp": (4096, 128),
+    }.items()
+]
 CPU_SCALING = [Row("layer", (8192, 1024)), Row("batch", (40, 56, 56, 64))]
 
 _GPU_SWEPT = [

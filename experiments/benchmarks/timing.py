@@ -43,8 +43,8 @@ def best_burst(calls: Mapping[str, Call]) -> dict[str, float]:
 
 
 def lower_quartile(calls: Mapping[str, Call]) -> dict[str, float]:
-    """Seconds for long calls that differ by a few percent: the lower quartile of 120."""
-    found = in_turns(calls, rounds=120)
+    """Seconds for long calls that differ by a few percent: the lower quartile of 60."""
+    found = in_turns(calls, rounds=60)
     return {name: statistics.quantiles(each)[0] for name, each in found.items()}
 
 

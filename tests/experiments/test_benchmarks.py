@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from experiments.benchmarks import jax_layers, networks, suites, timing
-from experiments.benchmarks.cpu import results
+from experiments.benchmarks.cpu import layers, results
 from experiments.benchmarks.data import data_for
 from experiments.benchmarks.rows import TRAINING, Row
 
@@ -94,6 +94,18 @@ def test_contenders_take_turns_after_one_call_that_is_not_timed():
     found = timing.in_turns({name: lambda name=name: order.append(name) for name in "ab"}, 2)
     assert "".join(order) == "aabbab"
     assert [len(each) for each in found.values()] == [2, 2]
+
+
+def test_a_pass_that_is_repeated_in_one_program_stays_in_the_loop():
+    row = Row("layer", TOKENS)
+    inputs = jax_layers.placed(row, data_for(row))
+    program = layers._repeating(row, TRAINING, "normjax").lower(inputs, 99).compile()
+    outside_the_loop = program.as_text().partition("\nENTRY ")[2]
+    assert " while(" in outside_the_loop
+    assert "custom-call" not in outside_the_loop
+    outputs, _, gradients = program(inputs, 99)
+    expected, _, expected_gradients = layers._program(row, TRAINING, "flax")(inputs)
+    assert_same(outputs | gradients, expected | expected_gradients)
 
 
 def test_pytorchs_best_is_the_faster_of_its_two_modes_in_each_row():

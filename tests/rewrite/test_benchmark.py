@@ -16,7 +16,9 @@ def test_no_norm_of_flaxs_is_left(network):
     assert "rsqrt" not in names
 
 
-def test_the_share_of_the_gain_and_the_memory():
+def test_the_gain_and_the_memory():
     seconds = {"normjax": 0.009, "rewritten": 0.007, "flax": 0.010, "none": 0.006}
     figures = {"seconds": seconds, "temporary": {"normjax": 3, "rewritten": 2, "flax": 4}}
-    assert "| a | 7 | 10 | 6 | 1.43x | 75% | 0.50x |" in results.text({"models": {"a": figures}})
+    text = results.text({"models": {"a": figures}})
+    assert "| a | 10 | 1.11x | 1.43x | 1.67x |" in text
+    assert "| a | 4e-06 | 0.75x | 0.50x |" in text

@@ -22,7 +22,7 @@ _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
     "JAX_ENABLE_COMPILATION_CACHE": "false",  # compiling is timed too
 }
-_PARTS = [*suites.CPU, "models", "scaling"]
+_PARTS = [*suites.CPU, "models", "deep-models", "scaling"]
 
 Tasks = dict[str, Callable[[], Any]]
 
@@ -92,9 +92,11 @@ def _tasks(options: argparse.Namespace) -> dict[str, Tasks]:
         }
     if "float32" in options.dtype:
         in_training = TRAINING in options.passes
-        whole: dict[str, Tasks] = {"models": {}, "scaling": {}}
-        for network in suites.CPU_NETWORKS * in_training:
-            whole["models"][network.name] = functools.partial(models.training_step, network)
+        whole: dict[str, Tasks] = {"models": {}, "deep-models": {}, "scaling": {}}
+        networks = {"models": suites.CPU_NETWORKS, "deep-models": suites.CPU_DEEP_NETWORKS}
+        for part in networks if in_training else ():
+            for network in networks[part]:
+                whole[part][network.name] = functools.partial(models.training_step, network)
         whole["models"]["compiling 50 norms"] = models.compile_time
         for layer in ("LayerNorm", "BatchNorm"):
             whole["models"][f"eager {layer}, 32x64"] = functools.partial(models.eager_call, layer)
@@ -102,14 +104,17 @@ def _tasks(options: argparse.Namespace) -> dict[str, Tasks]:
             whole["scaling"][row.name] = functools.partial(layers.scaling, row)
         for part in (part for part in whole if part in options.parts):
             parts[part] = {n: task for n, task in whole[part].items() if options.match.search(n)}
-    return {part: tasks for part, tasks in parts.items() if tasks}
+    return {part: parts[part] for part in options.parts if parts.get(part)}
 
 
 def _setting(options: argparse.Namespace) -> str:
     """What the figures depend on. PyTorch obeys OMP_NUM_THREADS, and JAX does not."""
     import jax
 
-    text = f"JAX {jax.__version__} on {os.cpu_count()} cores."
+    from normjax._backends.cpu import library
+
+    kernels = next(iter(library.instruction_sets()), "none")
+    text = f"JAX {jax.__version__} on {os.cpu_count()} cores. normjax's kernels: {kernels}."
     if options.torch == "none":
         return f'{text} PyTorch is left out; it comes with `pip install ".[torch]"`.'
     import torch

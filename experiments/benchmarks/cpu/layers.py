@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from experiments.benchmarks import jax_layers
 from experiments.benchmarks.data import Data, data_for
@@ -14,6 +16,8 @@ from experiments.benchmarks.rows import FORWARD, TRAINING, Row
 from experiments.benchmarks.timing import Call, best_burst
 
 _TORCH_COMPILERS = {"eager": None, "compiled": "inductor"}
+_SHORT = 4 * 2**20  # bytes of x, up to which JAX's dispatch is a real share of a call
+_REPEATS = 16  # of a short row within one program
 
 
 def measure(row: Row, passes: Sequence[str], contenders: Sequence[str]) -> dict[str, Any]:
@@ -29,9 +33,16 @@ def measure(row: Row, passes: Sequence[str], contenders: Sequence[str]) -> dict[
                 calls |= _torch_calls(timed, which, name, data)
             else:
                 calls[name] = waiting(_program(timed, which, name), inputs)
+        repeated = ("normjax", "flax") if row.nbytes <= _SHORT else ()
+        for name in repeated:
+            calls[f"{name}, in a program"] = waiting(
+                _repeating(timed, which, name), inputs, _REPEATS
+            )
         if which == TRAINING:
             calls["five-streams"] = _five_streams(row.nbytes)
         found[which] = seconds = best_burst(calls)
+        for name in repeated:
+            seconds[f"{name}, in a program"] /= _REPEATS
         for name in _TORCH_COMPILERS:
             if f"{name}, channels last" in seconds:
                 seconds[name] = min(seconds[name], seconds.pop(f"{name}, channels last"))
@@ -63,6 +74,23 @@ def waiting(function: Any, *args: Any) -> Call:
 
 def _program(row: Row, which: str, contender: str) -> Any:
     return jax.jit(jax_layers.step(jax_layers.layer(row, contender), which))
+
+
+def _repeating(row: Row, which: str, contender: str) -> Any:
+    """One program that runs the pass many times, so that JAX dispatches once, as for a model."""
+    step = jax_layers.step(jax_layers.layer(row, contender), which)
+
+    def program(inputs: jax_layers.Inputs, repeats: int) -> Any:
+        def blanks() -> Any:
+            return jax.tree.map(jnp.zeros_like, jax.eval_shape(step, inputs))
+
+        def once(index: jax.Array, _: Any) -> Any:
+            # The branch is always taken. Without it, XLA would run the pass once, before the loop.
+            return lax.cond(index < repeats, lambda: step(inputs), blanks)
+
+        return lax.fori_loop(0, _REPEATS, once, blanks())
+
+    return jax.jit(program)
 
 
 def _torch_calls(row: Row, which: str, contender: str, data: Data) -> dict[str, Call]:

@@ -15,11 +15,20 @@ from experiments.benchmarks.timing import best_burst, lower_quartile
 
 Figures = dict[str, dict[str, float]]  # "seconds", and maybe "temporary" bytes, by contender
 
+# As `networks` names them, with their titles in the report.
+CONTENDERS = {
+    "flax": "Flax",
+    "normjax": "normjax's layers",
+    "rewritten": "`rewrite`",
+    "checkpointed": "`jax.checkpoint`",
+    "none": "no norms",
+}
+
 
 def training_step(network: Network) -> Figures:
-    """With each library's layers, with Flax's through `rewrite`, and with no norms at all."""
+    """Seconds and temporary bytes, for each of `CONTENDERS`."""
     calls, temporary = {}, {}
-    for contender in ("normjax", "rewritten", "flax", "none"):
+    for contender in CONTENDERS:
         step, types = networks.training_step(network, contender)
         program: Any = jax.jit(step).lower(types).compile()
         calls[contender] = waiting(program, _random_like(types))

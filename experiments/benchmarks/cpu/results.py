@@ -8,12 +8,14 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from experiments.benchmarks import report, suites
+from experiments.benchmarks.cpu.models import CONTENDERS, Figures
 from experiments.benchmarks.report import cell, ratio, table, times
 from experiments.benchmarks.rows import FORWARD, TRAINING
 
 Result = dict[str, Any]  # of `layers.measure`
 _PEERS = {"flax": "Flax", "eager": "eager PyTorch", "best": "PyTorch's best"}
 _PASSES = {TRAINING: "training", FORWARD: "inference"}
+_SUMMARY_HEADER = ["rows", "mode", "geometric mean", "behind", "worst row"]
 _LARGE = 16 * 10**6
 
 
@@ -22,10 +24,16 @@ def text(results: dict[str, Any]) -> str:
     tables: dict[str, str] = {}
     if timed:
         tables |= {"Summary": _summary(timed), "Memory": _memory(timed)}
-    if "models" in results:
-        tables["Whole models"] = _models(results["models"])
-        if rewritten := {n: r for n, r in results["models"].items() if "rewritten" in r["seconds"]}:
-            tables["Whole models, Flax's through rewrite"] = _rewritten(rewritten)
+        tables["Short rows, within a program"] = _in_a_program(timed)
+    for part in ("models", "deep-models"):
+        figures = results.get(part, {})
+        steps = {name: each for name, each in figures.items() if "temporary" in each}
+        others = {name: each for name, each in figures.items() if name not in steps}
+        if steps:
+            tables[f"Training steps, speed over Flax's: {part}"] = _speeds(steps)
+            tables[f"Training steps, temporaries over Flax's: {part}"] = _temporaries(steps)
+        if others:
+            tables["Compiling and eager calls, speed over Flax's"] = _speeds(others)
     if "scaling" in results:
         tables["Scaling"] = _scaling(results["scaling"])
     return report.sections(tables | {f"Rows: {name}": _rows(rows) for name, rows in timed.items()})
@@ -63,29 +71,31 @@ def _rows(rows: Sequence[Result]) -> str:
 
 
 def _summary(timed: dict[str, list[Result]]) -> str:
-    def line(label: str, rows: list[Result], which: str, peer: str, ours: str) -> list[str]:
-        gains = {row["name"]: gain for row in rows if (gain := _gain(row, which, peer, ours))}
-        if not gains:
-            return []
-        worst = min(gains, key=gains.__getitem__)
-        floor = 0.8 if ours == "xla" else 1
-        behind = f"{sum(gain < floor for gain in gains.values())} of {len(gains)} under {floor}x"
-        mean = statistics.geometric_mean(gains.values())
-        return [label, _PASSES[which], times(mean), behind, f"{times(gains[worst])}, {worst}"]
-
     lines = [
-        line(f"{suite}, against {name}", rows, which, peer, "normjax")
+        _summary_line(f"{suite}, against {name}", rows, which, peer, "normjax")
         for suite, rows in timed.items()
         for which in _PASSES
         for peer, name in _PEERS.items()
     ]
     label = "XLA alone against Flax's two-pass variance"
     lines += [
-        line(f"{suite}, {label}", rows, which, "flax-two-pass", "xla")
+        _summary_line(f"{suite}, {label}", rows, which, "flax-two-pass", "xla")
         for suite, rows in timed.items()
         for which in _PASSES
     ]
-    return table(["rows", "mode", "geometric mean", "behind", "worst row"], filter(None, lines))
+    return table(_SUMMARY_HEADER, filter(None, lines))
+
+
+def _summary_line(label: str, rows: list[Result], which: str, peer: str, ours: str) -> list[str]:
+    """Empty if no row has both times."""
+    gains = {row["name"]: gain for row in rows if (gain := _gain(row, which, peer, ours))}
+    if not gains:
+        return []
+    worst = min(gains, key=gains.__getitem__)
+    floor = 0.8 if ours == "xla" else 1
+    behind = f"{sum(gain < floor for gain in gains.values())} of {len(gains)} under {floor}x"
+    mean = statistics.geometric_mean(gains.values())
+    return [label, _PASSES[which], times(mean), behind, f"{times(gains[worst])}, {worst}"]
 
 
 def _memory(timed: dict[str, list[Result]]) -> str:
@@ -100,45 +110,53 @@ def _memory(timed: dict[str, list[Result]]) -> str:
     )
 
 
-def _models(results: dict[str, Result]) -> str:
-    def cells(seconds: dict[str, float], temporary: dict[str, float] | None = None) -> list[str]:
-        both = seconds["normjax"], seconds["flax"]
-        return [
-            *(f"{1e3 * each:.4g}" for each in both),
-            times(both[1] / both[0]),
-            *(cell(1 - seconds["none"] / each if temporary else None, ".0%") for each in both),
-            times(temporary["normjax"] / temporary["flax"] if temporary else None),
-        ]
+def _in_a_program(timed: dict[str, list[Result]]) -> str:
+    """The short rows again, without JAX's dispatch. PyTorch's times are those of single calls."""
+    ours = "normjax, in a program"
+    peers = {"flax, in a program": "Flax", "eager": _PEERS["eager"], "best": _PEERS["best"]}
+    lines = [
+        _summary_line(f"{suite}, against {name}", rows, which, peer, ours)
+        for suite, rows in timed.items()
+        for which in _PASSES
+        for peer, name in peers.items()
+    ]
+    return table(_SUMMARY_HEADER, filter(None, lines))
 
-    shares = ["norms' share, normjax", "norms' share, Flax"]
-    return table(
-        ["", "normjax, ms", "Flax, ms", "gain", *shares, "temporaries, over Flax's"],
-        ([name, *cells(**figures)] for name, figures in results.items()),
+
+def _speeds(steps: dict[str, Figures]) -> str:
+    """Flax's time, and how many times as fast each other contender is."""
+    gains = {
+        name: {key: each["seconds"]["flax"] / time for key, time in each["seconds"].items()}
+        for name, each in steps.items()
+    }
+    return _beside_flax(
+        "ms", {n: 1e3 * each["seconds"]["flax"] for n, each in steps.items()}, gains
     )
 
 
-def _rewritten(results: dict[str, Result]) -> str:
-    lines, steps = [], []
-    for name, figures in results.items():
-        ours, flax, none = map(figures["seconds"].get, ("rewritten", "flax", "none"))
-        won = memory = None
-        if none is not None:
-            won = (flax - ours) / (flax - none) if flax > none else None
-            memory = figures["temporary"]["rewritten"] / figures["temporary"]["flax"]
-            steps.append((flax / ours, 1 - none / flax, memory))
-        milliseconds = (cell(ratio(each, 1e-3), ".4g") for each in (ours, flax, none))
-        lines.append([name, *milliseconds, times(flax / ours), cell(won, ".0%"), times(memory)])
-    if steps:
-        gains, possible, memories = zip(*steps, strict=True)
-        # Pooled, since a step with almost nothing to win has a share that is mostly noise.
-        saved = sum(1 - 1 / each for each in gains)
-        share = cell(saved / sum(possible) if sum(possible) > 0 else None, ".0%")
-        gain, size = (times(statistics.geometric_mean(each)) for each in (gains, memories))
-        lines.append(
-            ["all steps: geometric means, and the pooled share", "", "", "", gain, share, size]
-        )
-    header = ["", "rewritten, ms", "Flax, ms", "no norms, ms", "gain"]
-    return table([*header, "share of the no-norm gain won", "temporaries, over Flax's"], lines)
+def _temporaries(steps: dict[str, Figures]) -> str:
+    """Flax's temporary memory, and each other contender's over that."""
+    sizes = {name: each["temporary"] for name, each in steps.items()}
+    shares = {
+        name: {key: size / each["flax"] for key, size in each.items()}
+        for name, each in sizes.items()
+    }
+    return _beside_flax("MB", {name: each["flax"] / 1e6 for name, each in sizes.items()}, shares)
+
+
+def _beside_flax(unit: str, flax: dict[str, float], ratios: dict[str, dict[str, float]]) -> str:
+    """A line for each name, and then the geometric means, of the contenders that any line has."""
+    others = [
+        key for key in CONTENDERS if key != "flax" and any(key in each for each in ratios.values())
+    ]
+    lines = [
+        [name, cell(flax[name], ".4g"), *(times(each.get(key)) for key in others)]
+        for name, each in ratios.items()
+    ]
+    if len(lines) > 1 and all(key in each for each in ratios.values() for key in others):
+        means = (statistics.geometric_mean(each[key] for each in ratios.values()) for key in others)
+        lines.append(["geometric mean", "", *map(times, means)])
+    return table(["", f"Flax, {unit}", *(CONTENDERS[key] for key in others)], lines)
 
 
 def _scaling(results: dict[str, dict[str, float]]) -> str:
