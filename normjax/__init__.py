@@ -4,6 +4,9 @@ import importlib as _importlib
 import typing as _typing
 
 from normjax._core.plain import plain
+from normjax._monitor.api import monitor, monitor_grad
+from normjax._monitor.fields import Reading
+from normjax._monitor.readings import Readings
 from normjax._ops.batch import MovingStats, batch_norm
 from normjax._ops.fold import fold_batch_norm
 from normjax._ops.group import group_norm, instance_norm
@@ -34,6 +37,8 @@ __all__ = [
     "MovingStats",
     "NormSpec",
     "NormType",
+    "Reading",
+    "Readings",
     "SingleValueWarning",
     "Statistics",
     "add_layer_norm",
@@ -47,6 +52,8 @@ __all__ = [
     "layer_norm",
     "local_response_norm",
     "mean_std_norm",
+    "monitor",
+    "monitor_grad",
     "norm_gradients",
     "norm_param_gradients",
     "norm_param_update",

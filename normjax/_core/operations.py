@@ -44,7 +44,7 @@ def run(problem: Problem, operands: Operands, implementation: str | None) -> Res
     operands = operands._replace(x=array_types.gather_axes(x, problem.whole_axes))
     operands = array_types.align(operands.x, operands)
     if is_plain() or x.size == 0 or jnp.iscomplexobj(x):
-        results = _plain_forward(operands, problem=problem)
+        results = _norm_in_plain_mode(operands, problem)
     else:
         results = _forward(operands, problem=problem, implementation=implementation)
     return results._replace(y=array_types.sharded_like(x, results.y))
@@ -73,6 +73,15 @@ def saving_forward_results(primitive: Any, *_: Any, **__: Any) -> bool:
 
 def _plain_forward(operands: Operands, *, problem: Problem, **_: Any) -> Results:
     return fusion.forward(xla.PORTABLE, problem, operands)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _norm_in_plain_mode(operands: Operands, problem: Problem) -> Results:
+    """A call with a name, by which `monitor` knows a norm that is no primitive."""
+    return _plain_forward(operands, problem=problem)
+
+
+PLAIN_CALL = _norm_in_plain_mode.__name__
 
 
 def _prune_forward(used: Results, args: tuple[Operands], *, problem: Problem, **static: Any) -> Any:

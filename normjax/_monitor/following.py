@@ -1,0 +1,116 @@
+"""Follows values through a graph, to where a norm's input, output and weights are."""
+
+from collections.abc import Collection
+
+from normjax._jax import authors
+from normjax._sites.algebra import exponent, unbroadcast
+from normjax._sites.graph import BROADCAST, CAST, Node, Value, before, reading_nodes
+
+_MOVING = (CAST, BROADCAST, "reshape", "squeeze", "transpose", "pvary", "copy")
+_HINTS = ("reshard", "sharding_constraint", "name", "stop_gradient")
+_PICKING = ("slice", "dynamic_slice", "unstack", "get")
+_ARITHMETIC = ("add", "sub", "mul", "div", "max", "select_n", "integer_pow")
+_FARTHEST = 32  # values that a search visits
+
+
+def earliest_form(value: Value) -> Value:
+    """The first array that held the very same numbers."""
+    return before(value, lambda each: each.is_widened or each.is_reshaped)
+
+
+def unmoved(value: Value) -> Value:
+    """The value before casts, broadcasts and changes of layout."""
+    return before(value, lambda each: each.operation in (*_MOVING, *_HINTS))
+
+
+def stored_origin(value: Value) -> Value:
+    """The one array that the value is made from, as `1 + weights[3]` is from `weights`."""
+    while True:
+        value = before(value, lambda each: each.operation in (*_MOVING, *_HINTS, *_PICKING))
+        unknown = [each for each in value.operands if each.constant is None]
+        if value.operation not in ("add", "mul") or len(unknown) != 1:
+            return value
+        value = unknown[0]
+
+
+def is_stored(value: Value) -> bool:
+    """Whether it was given to the program, as weights are, and not computed in it."""
+    return stored_origin(value).node is None
+
+
+def true_size(value: Value) -> int:
+    """Its number of elements before it was broadcast."""
+    return unbroadcast(value, value.shape)[0].size
+
+
+def forward_readers(value: Value) -> list[Node]:
+    """Without those in a backward pass, which a training step holds too."""
+    return [node for node in reading_nodes(value) if not authors.is_backward(node.trail)]
+
+
+def products_with(root: Node) -> list[tuple[Value, Value]]:
+    """Each array that is divided by the root, or by what is made of it, with the quotient."""
+    found = []
+    factors = [(root.outputs[0], exponent(root) == -0.5)]  # each with whether it is a reciprocal
+    for factor, is_reciprocal in factors:
+        for node in forward_readers(factor):
+            if node.name not in (*_MOVING, *_HINTS, *_ARITHMETIC) or len(factors) > _FARTHEST:
+                continue
+            is_divisor = node.name == "div" and node.operands[1] is factor
+            if (node.name == "mul" and is_reciprocal) or (is_divisor and not is_reciprocal):
+                found += [(each, node.outputs[0]) for each in node.operands if each is not factor]
+            inverts = is_divisor or exponent(node) == -1
+            factors.append((node.outputs[0], is_reciprocal != inverts))
+    return found
+
+
+def uncentered(value: Value) -> Value:
+    """The value before something smaller, such as a mean, was taken from it."""
+    source = unmoved(value)
+    if source.operation == "sub" and true_size(source.operands[1]) < source.size:
+        return source.operands[0]
+    return value
+
+
+def unscaled(value: Value) -> Value:
+    """The value before it was multiplied by a weight, such as a norm's scale."""
+    source = unmoved(value)
+    if source.operation == "mul":
+        for data, weight in (source.operands, source.operands[::-1]):
+            if true_size(data) == source.size and _is_weight(weight, data):
+                return data
+    return value
+
+
+def through_affine(y: Value, x: Value, done: Collection[str]) -> tuple[Value, list[Value]]:
+    """A norm's result after rounding, and after its scale and bias unless they are `done`.
+
+    Returns that value, and the weights that were applied on the way.
+    """
+    steps = {"mul": "scale", "add": "bias"}
+    left = [] if "bias" in done else [step for step in steps.values() if step not in done]
+    value, weights = y, []
+    while len(readers := forward_readers(value)) == 1 and len(readers[0].outputs) == 1:
+        node, result = readers[0], readers[0].outputs[0]
+        others = [each for each in node.operands if each is not value]
+        if result.size != y.size:
+            break
+        if steps.get(node.name) in left and len(others) == 1 and _is_weight(others[0], x):
+            if others[0].constant is None:  # as in `x * sqrt(n) * weight`
+                left = left[left.index(steps[node.name]) + 1 :]
+            weights += others
+            y = result
+        elif result.is_cast and not result.is_widened:
+            y = result
+        elif not (result.is_widened or result.is_reshaped or node.name in ("transpose", "pvary")):
+            break
+        value = result
+    return y, weights
+
+
+def _is_weight(value: Value, x: Value) -> bool:
+    if true_size(value) < x.size:
+        return True
+    # A single example is no larger than the weights.
+    is_one_row = sum(length != 1 for length in x.shape) <= 1
+    return is_one_row and is_stored(value) and unmoved(value) is not unmoved(x)
