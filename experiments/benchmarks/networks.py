@@ -6,9 +6,11 @@ of `jax_layers`, there are "none", which leaves the norms out, and these, on Fla
 - "rewritten": `normjax.rewrite(loss)`;
 - "recomputed": `normjax.rewrite(loss, recompute=True)`;
 - "checkpointed": `jax.checkpoint` on each block, saving its products and convolutions;
+- "monitored": `normjax.monitor_grad(loss)`, whose readings the step returns;
 - "FILE.py:NAME": `NAME(loss)` stands in for `jax.grad(loss, has_aux=True)`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -259,8 +261,15 @@ def training_step(
 def _gradient(loss: Callable[..., Any], contender: str) -> Callable[..., Any]:
     if ":" in contender:
         return _user_code.find(contender).value(loss)
+    if contender == "monitored":
+        return functools.partial(_monitored, loss)
     if contender == "rewritten":
         loss = normjax.rewrite(loss)
     if contender == "recomputed":
         loss = normjax.rewrite(loss, recompute=True)
     return jax.grad(loss, has_aux=True)
+
+
+def _monitored(loss: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+    ((_, state), gradients), readings = normjax.monitor_grad(loss, has_aux=True)(*args)
+    return gradients, (state, readings)

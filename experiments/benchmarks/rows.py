@@ -149,7 +149,7 @@ class Network:
 
 def wraps_flax(contender: str) -> bool:
     """Whether the contender is a transformation of a whole model that has Flax's layers."""
-    return contender in ("rewritten", "recomputed", "checkpointed") or ":" in contender
+    return contender in ("rewritten", "recomputed", "checkpointed", "monitored") or ":" in contender
 
 
 def _size(shape: tuple[int, ...]) -> str:

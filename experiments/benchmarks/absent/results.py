@@ -12,7 +12,8 @@ from experiments.benchmarks.rows import Network, Row
 
 LIMITS = Path(__file__).with_name("limits.toml")
 UNITS = {H100: "bytes moved, in multiples of x's", V5E: "thousands of estimated cycles"}
-CONTENDERS = ("normjax", "gpu", "rewritten", "recomputed", "checkpointed")  # see `networks`
+# As `networks` names them.
+CONTENDERS = ("normjax", "gpu", "rewritten", "recomputed", "checkpointed", "monitored")
 _SHOWN = ("cost", "memory", "temporary")
 
 

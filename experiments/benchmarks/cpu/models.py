@@ -21,6 +21,7 @@ CONTENDERS = {
     "normjax": "normjax's layers",
     "rewritten": "`rewrite`",
     "checkpointed": "`jax.checkpoint`",
+    "monitored": "`monitor_grad`",
     "none": "no norms",
 }
 
