@@ -1,12 +1,13 @@
-"""`python -m experiments.diagnosis_study`: prints the table of rates in docs/diagnose.md.
+"""`python -m experiments.diagnosis_study`: prints the tables in docs/evidence/diagnose.md.
 
 Small networks with Flax's own batch norms learn scikit-learn's digits, soundly or with a planted
-fault, and `diagnose` then sees held-out images.
+fault, and `diagnose` then sees held-out images. `diagnosis_overflows` has the transformers.
 """
 
 import argparse
 import collections
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,9 +19,19 @@ from flax import nnx
 from sklearn.datasets import load_digits
 
 import normjax.nnx
+from experiments import diagnosis_overflows
 
 _TRAINING_IMAGES = 1400
 _WIDTH = 32
+_NEW_OFFSET = 2.0
+_NOTABLE = 0.02  # a change in accuracy
+
+
+class Training(NamedTuple):
+    momentum: float = 0.99
+    steps: int = 600
+    padding: float = 0.0  # the share of each batch that is zeros, which only the loss leaves out
+    frozen_steps: int = 0  # further steps with frozen statistics, on inputs moved by `_NEW_OFFSET`
 
 
 class Scenario(NamedTuple):
@@ -28,24 +39,31 @@ class Scenario(NamedTuple):
 
     name: str
     cause: str | None
-    momentum: float = 0.99
-    steps: int = 600
+    training: Training = Training()
     keeps_state: bool = True
     shared: bool = False
     gain: float = 1.0
     offset: float = 0.0
+    one_by_one: bool = False
+    forgets_eval: bool = False  # and the batches are sorted by class
+    stores_deviations: bool = False
 
 
 SCENARIOS = [
     Scenario("healthy, momentum 0.99", None),
-    Scenario("healthy, momentum 0.9", None, momentum=0.9),
-    Scenario("momentum 0.999, 120 steps", "lagging", momentum=0.999, steps=120),
-    Scenario("momentum 0.99, 40 steps", "lagging", steps=40),
+    Scenario("healthy, momentum 0.9", None, Training(momentum=0.9)),
+    Scenario("healthy, given batches of one", None, one_by_one=True),
+    Scenario("no eval(), given sorted batches", None, forgets_eval=True),
+    Scenario("momentum 0.999, 120 steps", "lagging", Training(momentum=0.999, steps=120)),
+    Scenario("momentum 0.99, 40 steps", "lagging", Training(steps=40)),
     Scenario("state updates dropped", "never-updated", keeps_state=False),
     Scenario("inputs moved by 3", "shifted", offset=3.0),
     Scenario("inputs times 3", "shifted", gain=3.0),
     Scenario("inputs divided by 3", "shifted", gain=1 / 3),
     Scenario("one layer called twice", "shared", shared=True),
+    Scenario("deviations stored as variances", "shifted", stores_deviations=True),
+    Scenario("fine-tuned while frozen", "shifted", Training(frozen_steps=300), offset=_NEW_OFFSET),
+    Scenario("trained on 75% padding", "shifted", Training(padding=0.75)),
 ]
 
 
@@ -83,7 +101,7 @@ def with_momentum(model: Network, momentum: Any) -> Network:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def train(
-    convolves: bool, shared: bool, size: int, seed: int, momentum: float, steps: int, data: Any
+    convolves: bool, shared: bool, size: int, seed: int, how: Training, data: Any
 ) -> tuple[Any, Any, Any]:
     """The parameters, and the statistics before and after training."""
     rngs = nnx.Rngs(jax.random.key(seed))
@@ -91,20 +109,26 @@ def train(
     graphdef, (params, start) = nnx.graphdef(network), nnx.state(network, nnx.Param, ...)
     optimizer = optax.adam(3e-3)
 
-    def loss(params: Any, stats: Any, x: jax.Array, y: jax.Array) -> tuple[jax.Array, Any]:
-        model = with_momentum(nnx.merge(graphdef, params, stats, copy=True), nnx.data(momentum))
-        losses = optax.softmax_cross_entropy_with_integer_labels(model(x), y)
-        return losses.mean(), nnx.state(model, nnx.BatchStat)
+    is_real = jnp.arange(size) >= how.padding * size
 
-    def step(number: int, carry: Any) -> Any:
+    def loss(params: Any, stats: Any, rows: jax.Array, frozen: bool) -> tuple[jax.Array, Any]:
+        model = with_momentum(nnx.merge(graphdef, params, stats, copy=True), nnx.data(how.momentum))
+        model.set_attributes(use_running_average=frozen)
+        x = jnp.where(is_real[:, None], data[0][rows] + (_NEW_OFFSET if frozen else 0), 0)
+        losses = optax.softmax_cross_entropy_with_integer_labels(model(x), data[1][rows])
+        return losses.mean(where=is_real), nnx.state(model, nnx.BatchStat)
+
+    def step(number: int, carry: Any, frozen: bool = False) -> Any:
         params, stats, state = carry
         key = jax.random.fold_in(jax.random.key(seed), number)
         rows = jax.random.randint(key, (size,), 0, _TRAINING_IMAGES)
-        gradients, stats = jax.grad(loss, has_aux=True)(params, stats, data[0][rows], data[1][rows])
+        gradients, stats = jax.grad(loss, has_aux=True)(params, stats, rows, frozen)
         updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(params, updates), stats, state
 
-    params, stats, _ = jax.lax.fori_loop(0, steps, step, (params, start, optimizer.init(params)))
+    carry = jax.lax.fori_loop(0, how.steps, step, (params, start, optimizer.init(params)))
+    last, fine_tune = how.steps + how.frozen_steps, functools.partial(step, frozen=True)
+    params, stats, _ = jax.lax.fori_loop(how.steps, last, fine_tune, carry)
     return params, start, stats
 
 
@@ -113,26 +137,120 @@ def accuracy(model: Network, x: Any, y: Any) -> jax.Array:
     return jnp.mean(nnx.view(model, use_running_average=True)(x).argmax(-1) == y)
 
 
+class Outcome(NamedTuple):
+    """The accuracies are on images that neither `diagnose` nor its `score` saw."""
+
+    verdict: str  # "right", or what was said instead
+    advised: bool  # to recalibrate
+    accuracy: float
+    recalibrated: float
+
+
 def trials(
     convolves: bool, size: int, seed: int, examples: int, data: tuple[np.ndarray, np.ndarray]
-) -> Iterator[tuple[Scenario, normjax.nnx.Diagnosis, float]]:
-    """Each scenario, with its diagnosis and its accuracy in evaluation."""
-    held_out, labels = (each[_TRAINING_IMAGES:] for each in data)
-    rows = np.random.default_rng(seed).permutation(len(labels))[: max(examples // size, 1) * size]
-    trained = functools.cache(lambda *how: train(convolves, how[0], size, seed, *how[1:], data))
+) -> Iterator[tuple[Scenario, Outcome]]:
+    order = _TRAINING_IMAGES + np.random.default_rng(seed).permutation(
+        len(data[1]) - _TRAINING_IMAGES
+    )
+    scored, unseen = np.array_split(order, 2)
+    shown, labels = scored[: max(examples // size, 1) * size], data[1]
+    trained = functools.cache(lambda shared, how: train(convolves, shared, size, seed, how, data))
     for scenario in SCENARIOS:
-        params, start, stats = trained(scenario.shared, scenario.momentum, scenario.steps)
-        graphdef = _graphdef(convolves, scenario.shared)
-        model = nnx.merge(graphdef, params, stats if scenario.keeps_state else start)
-        model = with_momentum(model, scenario.momentum)
-        x = held_out * np.float32(scenario.gain) + np.float32(scenario.offset)
-        report = normjax.nnx.diagnose(model, x[rows].reshape(-1, size, 64), show=False)
-        yield scenario, report, float(accuracy(model, x, labels))
+        model = _network(convolves, scenario, *trained(scenario.shared, scenario.training))
+        x = data[0] * np.float32(scenario.gain) + np.float32(scenario.offset)
+        rows = shown[np.argsort(labels[shown])] if scenario.forgets_eval else shown
+        batches = x[rows].reshape(-1, 1 if scenario.one_by_one else size, 64)
+        unseen_scores = []
+
+        def score(
+            model: Network, x: np.ndarray = x, found: list[float] = unseen_scores
+        ) -> jax.Array:
+            found.append(float(accuracy(model, x[unseen], labels[unseen])))
+            return accuracy(model, x[scored], labels[scored])
+
+        report = normjax.nnx.diagnose(model, batches, show=False, score=score)
+        advised = report.mendable and bool(report.recalibration_helps)
+        yield scenario, Outcome(_verdict(scenario, report), advised, *unseen_scores)
+
+
+def _network(convolves: bool, scenario: Scenario, params: Any, start: Any, stats: Any) -> Network:
+    graphdef = _graphdef(convolves, scenario.shared)
+    model = nnx.merge(graphdef, params, stats if scenario.keeps_state else start, copy=True)
+    if scenario.stores_deviations:
+        for norm in (model.norm1, model.norm2):
+            norm.var[...] = jnp.sqrt(norm.var[...])
+    if not scenario.forgets_eval:
+        model.eval()
+    return with_momentum(model, nnx.data(jnp.float32(scenario.training.momentum)))
+
+
+def _verdict(scenario: Scenario, report: normjax.nnx.Diagnosis) -> str:
+    if bool(report.training) != scenario.forgets_eval:
+        return "wrong mode"
+    cause = next(iter(report.problems.values()), None)
+    return "right" if cause == scenario.cause else cause or "missed"
 
 
 @functools.cache
 def _graphdef(convolves: bool, shared: bool) -> Any:
     return nnx.graphdef(nnx.eval_shape(lambda: Network(convolves, shared, nnx.Rngs(0))))
+
+
+def _cell(counts: collections.Counter[str]) -> str:
+    others = ", ".join(f"{count} {name}" for name, count in counts.items() if name != "right")
+    return f"{counts['right']} ({others})" if others else str(counts["right"])
+
+
+def _print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
+    print(f"{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")
+    print(flush=True)
+
+
+def _advice_row(outcomes: list[Outcome]) -> list[str]:
+    before, after = np.array([(each.accuracy, each.recalibrated) for each in outcomes]).T
+    advised = np.array([each.advised for each in outcomes])
+    means = (before, after, np.where(advised, after, before))
+    counts = (
+        advised,
+        advised & (after < before - _NOTABLE),
+        ~advised & (after > before + _NOTABLE),
+    )
+    return [f"{each.mean():.2f}" for each in means] + [str(each.sum()) for each in counts]
+
+
+def study_batch_norms(seeds: range, sizes: list[int], examples: int) -> None:
+    data = digits()
+    found = {scenario: {size: list[Outcome]() for size in sizes} for scenario in SCENARIOS}
+    for size, convolves, seed in itertools.product(sizes, (False, True), seeds):
+        for scenario, outcome in trials(convolves, size, seed, examples, data):
+            found[scenario][size].append(outcome)
+
+    verdicts, advice = [], []
+    for scenario, by_size in found.items():
+        counts = (collections.Counter(each.verdict for each in own) for own in by_size.values())
+        verdicts.append([scenario.name, scenario.cause or "no alarm", *map(_cell, counts)])
+        advice.append([scenario.name, *_advice_row([*itertools.chain(*by_size.values())])])
+    header = ["scenario", "due", *(f"batch {size}" for size in sizes)]
+    _print_table(f"Right verdicts in {2 * len(seeds)} networks", header, verdicts)
+    header = [
+        "scenario",
+        "as it is",
+        "recalibrated",
+        "as advised",
+        "advised",
+        "harmful",
+        "withheld",
+    ]
+    _print_table(f"Accuracy and advice in {2 * len(seeds) * len(sizes)} networks", header, advice)
+
+
+def study_transformers(seeds: range) -> None:
+    counts = diagnosis_overflows.table(seeds)
+    rows = [[fault, *map(_cell, by_norm.values())] for fault, by_norm in counts.items()]
+    header = ["planted", *diagnosis_overflows.NORMS]
+    _print_table(f"Right verdicts in {len(seeds)} transformers", header, rows)
 
 
 def main() -> None:
@@ -141,31 +259,13 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4, 16, 64])
     parser.add_argument("--examples", type=int, default=128, help="how many diagnose sees")
-    given, data = parser.parse_args(), digits()
-    verdicts, scores = collections.defaultdict(list), collections.defaultdict(list)
-    for size in given.batch_sizes:
-        for convolves in (False, True):
-            for seed in range(given.first_seed, given.first_seed + given.seeds):
-                for scenario, report, score in trials(convolves, size, seed, given.examples, data):
-                    verdicts[scenario, size].append(next(iter(report.problems.values()), None))
-                    scores[scenario, verdicts[scenario, size][-1] is None].append(score)
-
-    def cell(scenario: Scenario, size: int) -> str:
-        counts: collections.Counter[Any] = collections.Counter(verdicts[scenario, size])
-        right = counts.pop(scenario.cause, 0)
-        others = ", ".join(f"{count} {cause or 'no alarm'}" for cause, count in counts.items())
-        return f"{right}" + f" ({others})" * bool(others)
-
-    print(f"Right verdicts in {2 * given.seeds} networks\n")
-    header = ["scenario", "due", *(f"batch {size}" for size in given.batch_sizes)]
-    rows = [[*header, "accuracy with an alarm", "without"]]
-    rows.append(["---"] * len(rows[0]))
-    for scenario in SCENARIOS:
-        means = (scores[scenario, quiet] for quiet in (False, True))
-        rows.append([scenario.name, scenario.cause or "no alarm"])
-        rows[-1] += [cell(scenario, size) for size in given.batch_sizes]
-        rows[-1] += [f"{np.mean(each):.2f}" if each else "-" for each in means]
-    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    parser.add_argument("--only", choices=["batch-norms", "transformers"])
+    given = parser.parse_args()
+    first = given.first_seed
+    if given.only != "transformers":
+        study_batch_norms(range(first, first + given.seeds), given.batch_sizes, given.examples)
+    if given.only != "batch-norms":
+        study_transformers(range(first, first + 2 * given.seeds))
 
 
 if __name__ == "__main__":

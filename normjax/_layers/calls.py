@@ -94,14 +94,15 @@ def call_batch_norm(
 ) -> tuple[jax.Array, BatchState | None]:
     """Batch norm or renorm: `y`, and the state to store, if there is any."""
     moving, pool, updates = state
-    position = (pool or {}).get("position")
     measures = options._renormalizes or watching.WATCHER.value is not None
     seen = _measured(x, options, steps) if measures else x
-    watched = watching.show_channels(
-        layer, seen, axes, mask, moving, frozen=frozen, position=position
+    training = not (frozen or use_running_average)
+    watcher = watching.show_channels(
+        layer, seen, axes, mask, moving, frozen=frozen, training=training
     )
-    for_tool = watched or pooling.is_recalibrating(pool)
-    training = not frozen and (for_tool or not use_running_average)
+    for_tool = watcher is not None or pooling.is_recalibrating(pool)
+    if for_tool:
+        training = not frozen and (watcher is None or watcher.by_batch)
     axis_name = layer.axis_name if training and not initializing else None
     if for_tool and not is_bound(axis_name):
         axis_name = None  # a model trained on many devices may be measured on one
@@ -115,7 +116,7 @@ def call_batch_norm(
 
     if not training:
         return batch_norm(x, scale, bias, moving, training=False, **common)[0], None
-    if initializing or watched:
+    if initializing or watcher is not None:
         return batch_norm_with_moments(x, scale, bias, warn=False, **common)[0], None
     if options._renormalizes and not for_tool:
         scale, bias = _renormalized(options, seen, scale, bias, state, common)

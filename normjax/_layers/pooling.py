@@ -42,12 +42,6 @@ def recalibration_pool(moving: MovingStats) -> Pool:
     return {**_empty_pool(moving, "skipped"), "origin": _wide_zeros(moving.mean)}
 
 
-def position_pool(moving: MovingStats, start: int) -> Pool:
-    """Numbers the channels from `start`, to tell a watcher which layer of a stack is running."""
-    count = moving.var.size
-    return {"position": jnp.arange(start, start + count).reshape(moving.var.shape)}
-
-
 def is_recalibrating(pool: Pool | None) -> bool:
     return pool is not None and "skipped" in pool
 

@@ -1,6 +1,6 @@
 """Lets a tool see what each norm layer receives, in either framework, while a model is traced."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 
@@ -8,8 +8,10 @@ from normjax._ops import arguments
 from normjax._ops.moving import MovingStats
 from normjax._ops.standardize import Form
 
-# A function of a Sight, or None. It is part of every jit's cache key, so no trace goes unwatched.
+# A Watcher, or None. It is part of every jit's cache key, so no trace goes unwatched.
 WATCHER = jax.make_user_context(None)
+# The name of a variable that a watcher may give a layer, to know it again. It is no weight.
+TAG = "diagnosed_position"
 
 
 class Sight(NamedTuple):
@@ -21,12 +23,20 @@ class Sight(NamedTuple):
     mask: Any = None
     moving: MovingStats | None = None
     frozen: bool = False
-    position: jax.Array | None = None  # a batch norm's, from `pooling.position_pool`
+    training: bool = False  # whether a batch norm was asked to use the batch's statistics
+
+
+class Watcher(Protocol):
+    @property
+    def by_batch(self) -> bool:
+        """Whether batch norms use each batch's statistics. It outranks their mode."""
+
+    def see(self, sight: Sight) -> None: ...
 
 
 def show(layer: Any, x: jax.Array, form: Form, **more: Any) -> None:
     if WATCHER.value is not None:
-        WATCHER.value(Sight(layer, x, form, **more))
+        WATCHER.value.see(Sight(layer, x, form, **more))
 
 
 def show_along(layer: Any, x: Any, axis: Any) -> None:
@@ -39,10 +49,9 @@ def show_along(layer: Any, x: Any, axis: Any) -> None:
 
 def show_channels(
     layer: Any, x: jax.Array, axes: tuple[int, ...], mask: Any, moving: MovingStats, **more: Any
-) -> bool:
-    """`show`, for a layer that stores statistics. True if it is watched, and must store nothing."""
-    if WATCHER.value is None:
-        return False
-    others = tuple(axis for axis in range(x.ndim) if axis not in axes)
-    show(layer, x, Form("batch_norm", others, axes), mask=mask, moving=moving, **more)
-    return True
+) -> Watcher | None:
+    """`show`, for a layer that stores statistics. If there is a watcher, it must store nothing."""
+    if WATCHER.value is not None:
+        others = tuple(axis for axis in range(x.ndim) if axis not in axes)
+        show(layer, x, Form("batch_norm", others, axes), mask=mask, moving=moving, **more)
+    return WATCHER.value

@@ -5,19 +5,16 @@ loop and lifted transformation already carries to a batch norm.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 from flax import linen as nn
-from flax.core import FrozenDict
 
 from normjax._layers import pooling
-from normjax._ops.moving import MovingStats
 from normjax._tools import statistics
 from normjax._tools.batches import stream
 from normjax._tools.view import kinds
-from normjax._tools.view.paths import Path
 from normjax.linen._calls import STATS
 from normjax.linen._convert import converted
 from normjax.linen._tracing import Key, entries
@@ -163,24 +160,3 @@ def _spectra(variables: Variables) -> dict[Key, jax.Array]:
     endings = tuple(f"/{name}" for name in kinds.SPECTRAL_NORM.statistics)
     found = entries({name: tree for name, tree in variables.items() if name != "params"})
     return {key: value for key, value in found.items() if str(key[-1]).endswith(endings)}
-
-
-def moving_stats(stats: Variables) -> MovingStats:
-    return MovingStats(*nn.meta.unbox((stats["mean"], stats["var"])))
-
-
-def map_layers(change: Callable[[Path, Variables], Variables], variables: Variables) -> Variables:
-    """A copy of `variables` with `change` applied to each batch or running norm's statistics."""
-    chosen = {layer.path for layer in view_of_statistics(variables).layers}
-
-    def rebuild(tree: Any, path: Path) -> Any:
-        if path in chosen:
-            return change(path, tree)
-        if not isinstance(tree, Mapping):
-            return tree
-        return {name: rebuild(child, (*path, name)) for name, child in tree.items()}
-
-    result = dict(variables)
-    if STATS in result:
-        result[STATS] = rebuild(result[STATS], ())
-    return FrozenDict(result) if isinstance(variables, FrozenDict) else result

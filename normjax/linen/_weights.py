@@ -11,6 +11,7 @@ from flax import linen as nn
 from normjax._layers import weights
 from normjax._layers.calls import result_dtype
 from normjax._layers.forms import sizes
+from normjax._layers.watching import TAG
 from normjax._ops import arguments
 
 # True while `bake_weights` runs a model. It is part of every jit's cache key.
@@ -173,7 +174,8 @@ def _call_normalized(
 
     def replace(path: tuple[Any, ...], weight: jax.Array) -> jax.Array:
         name = f"{layer.name}/{jax.tree_util.keystr(path[1:], simple=True, separator='/')}"
-        if (normalized := normalize(name, weight)) is None:
+        normalized = None if name.endswith(TAG) else normalize(name, weight)
+        if normalized is None:
             return weight
         replaced.append(name)
         return normalized

@@ -12,6 +12,7 @@ from flax import nnx
 from normjax._layers import weights
 from normjax._layers.calls import result_dtype
 from normjax._layers.forms import sizes
+from normjax._layers.watching import TAG
 from normjax._ops import arguments
 from normjax.nnx._base import extends, promotes
 from normjax.nnx._by_path import by_path, path_text
@@ -307,7 +308,8 @@ def _check_update_stats(value: Any, layer: nnx.Module) -> None:
 
 
 def _parameters(layer: nnx.Module) -> dict[Path, nnx.Variable]:
-    return dict(nnx.to_flat_state(nnx.state(layer, nnx.Param, graph=True)))
+    parameters = nnx.to_flat_state(nnx.state(layer, nnx.Param, graph=True))
+    return {path: each for path, each in parameters if path[-1] != TAG}
 
 
 def _check_unchanged(wrapper: nnx.Module, found: Iterable[Path], known: Iterable[Path]) -> None:

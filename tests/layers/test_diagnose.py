@@ -98,7 +98,7 @@ def test_the_report_and_the_untouched_model(capsys):
     text = capsys.readouterr().out
     assert f"z      BatchNorm  {first.distance:.2f}      lagging" in text
     assert "First at fault: z\nlagging, in z (and 1 more)" in text and "Recalibrate" in text
-    assert "too few" not in text
+    assert "too few" not in text and "cannot see" not in text
     assert "too few" in str(normjax.nnx.diagnose(Model(), data(1, 4, 4), show=False))
 
     pytest.importorskip("matplotlib").use("agg")
@@ -205,5 +205,246 @@ def test_bad_arguments():
         problems(Model(), [(data(0)[0], np.zeros(16))])
     with pytest.raises(TypeError, match="Expected an NNX module"):
         problems(Deep(), data(0))
+    with pytest.raises(TypeError, match="score must be a function"):
+        problems(Model(), data(0), score=0.9)
+    with pytest.raises(TypeError, match="score must return one number"):
+        problems(Model(), data(0), score=lambda model: np.ones(3))
+
+
+def diagnosed(model, batches, **options):
+    """The report, and its text on one line."""
+    report = normjax.nnx.diagnose(model, batches, show=False, **options)
+    return report, " ".join(str(report).split())
+
+
+def at_fault(report):
+    return {layer.name: layer.cause for layer in report.layers if layer.cause}
+
+
+def test_meeting_no_norm_is_no_all_clear():
     with pytest.warns(UserWarning, match="met no norm layer"):
-        problems(nnx.Sequential(nnx.relu), data(0))
+        report, text = diagnosed(nnx.Sequential(nnx.relu), data(0))
+    assert not report.ok and text == "No norm was met, so nothing was checked."
+
+
+class Norms(nnx.Module):
+    def __init__(self, rngs):
+        self.layer, self.rms = nnx.LayerNorm(6, rngs=rngs), normjax.nnx.RMSNorm(6, rngs=rngs)
+        self.bare = nnx.LayerNorm(6, use_scale=False, use_bias=False, rngs=rngs)
+        self.running = normjax.nnx.RunningNorm(6)
+
+    def __call__(self, x):
+        return self.running(self.rms(self.bare(self.layer(x)))) + 1
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_row_for_each_layer_of_a_stack(axis):
+    stack = nnx.vmap(lambda key: Norms(nnx.Rngs(key)), out_axes=axis)(jax.random.split(KEY, 3))
+    stack.running.mean[...] += 0.1
+    third = (2, 4) if axis == 0 else (4, 2)
+    stack.running.var[...] = stack.running.var[...].at[third].set(-1)
+
+    def forward(stack, x):
+        scan = nnx.scan(lambda x, each: each(x), in_axes=(nnx.Carry, axis), out_axes=nnx.Carry)
+        scan(x, stack)  # whose result nothing uses
+
+    report, _ = diagnosed(stack, data(1), forward=forward)
+    names = [f"{name}[{i}]" for i in range(3) for name in ("layer", "bare", "rms", "running")]
+    assert [layer.name for layer in report.layers] == names
+    assert at_fault(report) == {"running[2]": "not-finite"}
+    assert_close(report.layers[0].mean, data(1).reshape(-1, 6).astype(np.float64).mean(0))
+
+
+def test_one_row_for_a_layer_that_runs_at_every_time_step():
+    def forward(model, x):
+        return jax.lax.scan(lambda x, _: (model(x), None), x, length=5)[0]
+
+    report, _ = diagnosed(Norms(nnx.Rngs(0)), data(1), forward=forward)
+    assert [layer.name for layer in report.layers] == ["layer", "bare", "rms", "running"]
+
+
+def test_an_ensemble_under_vmap_and_a_branch_that_is_not_taken():
+    graphdef, state = nnx.split(Model())
+    ensemble = nnx.merge(graphdef, jax.tree.map(lambda a: np.stack([a, a]), state))
+    ensemble.z.mean.get_value()[1] += 9
+
+    def forward(ensemble, x):
+        y = nnx.vmap(lambda model: model.z(x))(ensemble)
+        return nnx.cond(y.ndim < 0, nnx.vmap(lambda model: model.a(x)), lambda _: y, ensemble)
+
+    report, text = diagnosed(ensemble, data(1), forward=forward)
+    assert [(each.name, each.cause) for each in report.layers] == [
+        ("z[0]", None),
+        ("z[1]", "shifted"),
+    ]
+    assert "did not reach them: `a`" in text
+
+
+class ByHand(nnx.Module):
+    def __init__(self):
+        self.scale = nnx.Param(jnp.ones(6, jnp.float16))
+
+    def __call__(self, x):
+        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-5) * self.scale[...]
+
+
+class Half(nnx.Module):
+    """Each gain multiplies the input of a norm, or the output."""
+
+    def __init__(self):
+        options = {"dtype": jnp.float16, "rngs": nnx.Rngs(0)}
+        self.layer, self.batch = nnx.LayerNorm(6, **options), nnx.BatchNorm(6, **options)
+        self.batch.mean[...] += 0.01
+        self.by_hand, self.gains = ByHand(), nnx.Param(jnp.ones(3, jnp.float16))
+
+    def __call__(self, x):
+        x = self.batch(self.layer(x * self.gains[0]))
+        return self.by_hand(x * self.gains[1]) * self.gains[2]
+
+
+@pytest.mark.parametrize(
+    ("changes", "where", "evidence"),
+    [
+        ({"gains": [6e4, 1, 1]}, "layer", "its input holds NaN or inf"),
+        ({"layer": {"scale": [6e4] * 6}}, "layer", "its float16 output holds inf"),
+        ({"batch": {"scale": [6e4] * 6}}, "batch", "its float16 output holds inf"),
+        ({"gains": [1, 300, 1]}, "by_hand", "its squares overflow float16"),
+        ({"gains": [1, 1, 6e4]}, "(output)", "it holds -inf and inf"),
+    ],
+)
+def test_only_the_first_overflow_is_blamed(changes, where, evidence):
+    model, batches = Half(), sample((8, 16, 6), np.float16)
+    report, _ = diagnosed(model, batches)
+    assert report.ok and [each.name for each in report.layers] == ["layer", "batch", "by_hand"]
+    nnx.update(model, jax.tree.map(np.float16, changes, is_leaf=lambda x: isinstance(x, list)))
+    report, text = diagnosed(model, batches)
+    assert report.problems == {where: "not-finite"} and not report.ok
+    assert evidence in text and "Recalibrate" not in text
+
+
+def test_faults_of_a_variance_that_is_taken_carelessly():
+    def one_pass(_, x):
+        variance = jnp.mean(x * x, -1, keepdims=True) - x.mean(-1, keepdims=True) ** 2
+        return (x - x.mean(-1, keepdims=True)) * jax.lax.rsqrt(jnp.maximum(variance, 0) + 1e-5)
+
+    report, _ = diagnosed(nnx.Module(), data(1) + 1e4, forward=one_pass)
+    assert list(report.problems.values()) == ["lost-digits"]
+    layer = nn.RMSNorm(use_scale=False, force_float32_reductions=False)
+    for top, ok in ((255, True), (256, False)):
+        x = np.full((1, 2, 4), top, np.float16)
+        assert normjax.linen.diagnose(layer, {}, x, show=False).ok is ok
+
+
+def test_batches_that_are_no_fair_samples_raise_no_alarm():
+    x = data(1).reshape(-1, 6)
+    for batches in (x[:64, None], x[np.argsort(x @ MIX[:, 0])].reshape(-1, 2, 6)):
+        report, text = diagnosed(Model(), batches)
+        assert report.ok and "too small or too unlike" in text
+        assert problems(Model((0, 0.89)), batches) == {"a": "lagging"}
+        # What follows a fault cannot be judged from them.
+        report, _ = diagnosed(Model((0.89, 0)), batches)
+        assert report.problems == {"z": "lagging"} and report.layers[1].distance is None
+    assert "too small or too unlike" not in diagnosed(Model(), data(1, 4))[1]
+
+
+def test_training_mode_is_named_and_an_all_clear_has_its_limits():
+    model = Model()
+    model.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    report, text = diagnosed(model, data(1))
+    assert report.training == ("z", "a", "dropout") and "The model is in training mode" in text
+    model.eval()
+    report, text = diagnosed(model, data(1))
+    assert report.ok and not report.training and "training mode" not in text
+    assert "No layer is at fault. diagnose cannot see" in text and "of one class" in text
+
+    for training in (True, False):
+        module = nn.BatchNorm(not training)
+        variables = module.init(KEY, data(1)[0])
+        report = normjax.linen.diagnose(module, variables, data(1), show=False)
+        assert bool(report.training) is training
+
+
+@pytest.mark.parametrize("offset", [0, 4])
+@pytest.mark.parametrize("spreads", [[3] * 6, [0.2] * 6, [1.5, 2, 3, 4, 6, 9]])
+def test_no_lag_is_seen_in_what_is_not_a_variance(offset, spreads):
+    spreads = np.float32(spreads)
+    layer, batches = nnx.BatchNorm(6, rngs=nnx.Rngs(0)), (sample((16, 16, 6)) - 0.5) / 2
+    layer.mean[...] = offset * spreads
+    for stored, name in ((spreads, "their standard dev"), (1 / spreads, "their reciprocal")):
+        layer.var[...] = stored
+        report, text = diagnosed(layer, (batches + offset) * spreads)
+        assert report.problems == {"": "shifted"} and name in text
+
+
+def test_no_lag_is_seen_where_the_means_or_debias_rule_it_out():
+    model = Model((0.89, 0))
+    model.z.mean.set_value(Model().z.mean[...] + 20)
+    assert problems(model, data(1) + 20) == {"z": "shifted"}
+    model = normjax.nnx.convert(Model((0.89, 0)))
+    model.z.debias, model.z.updates = True, nnx.data(nnx.BatchStat(jnp.ones(6)))
+    assert problems(model, data(1)) == {"z": "shifted"}
+
+
+def test_advice_is_tried_before_it_is_given():
+    batches, x = data(1), data(2).reshape(-1, 6)
+
+    def likeness_to(teacher):
+        teacher = nnx.view(teacher, use_running_average=True)
+        return lambda model: -jnp.mean((model(x) - teacher(x)) ** 2)
+
+    model = Model((0.89, 0))
+    before = arrays(model)
+    report, text = diagnosed(model, batches)
+    assert report.score is report.score_recalibrated is report.recalibration_helps is None
+    assert "untested" in text and "does harm" in text
+
+    report, text = diagnosed(model, iter(batches), score=likeness_to(Model()))
+    mended = nnx.clone(model)
+    normjax.nnx.recalibrate(mended, batches)
+    scores = [likeness_to(Model())(nnx.view(m, use_running_average=True)) for m in (model, mended)]
+    assert_close([report.score, report.score_recalibrated], scores)
+    assert report.recalibration_helps and "Recalibrate: on a copy" in text
+    assert "untested" not in text
+
+    # As after fine-tuning with frozen statistics, the stored ones are those that the task needs.
+    report, text = diagnosed(model, batches, score=likeness_to(model))
+    assert report.score == 0 and report.recalibration_helps is False
+    assert "Do not recalibrate" in text and "Recalibrate" not in text
+    assert_same(arrays(model), before)
+
+
+def test_linen_scores_variables():
+    module = nn.BatchNorm(True)
+    variables = module.init(KEY, data(1)[0])
+    report = normjax.linen.diagnose(
+        module, variables, iter(data(1)), show=False, score=lambda v: v["batch_stats"]["var"][5]
+    )
+    assert_close([report.score, report.score_recalibrated], [1, data(1)[..., 5].var()])
+
+
+def test_linen_stacks_of_layer_norms():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return nn.RMSNorm(use_scale=False, name="bare")(nn.LayerNorm(name="norm")(x)), None
+
+    axes = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
+    model = nn.scan(Layer, **axes, length=3)()
+    params = {"norm": {"scale": np.ones((3, 6), np.float32), "bias": np.zeros((3, 6), np.float32)}}
+    params["norm"]["bias"][1, 0] = np.nan
+    report = normjax.linen.diagnose(
+        model, {"params": params}, data(1), show=False, method=lambda model, x: model(x, None)
+    )
+    assert len(report.layers) == 6 and at_fault(report) == {"norm[1]": "not-finite"}
+
+
+def test_devices_that_share_a_batch_norm_make_one_call():
+    model = Model()
+    model.set_attributes(axis_name="i")
+    mesh = jax.make_mesh((4,), ("i",), (jax.sharding.AxisType.Auto,))
+    forward = nnx.shard_map(Model.__call__, mesh=mesh, in_specs=(P(), P("i")), out_specs=P("i"))
+    sharded, plain = (
+        diagnosed(model, data(1, 4) + 3, **options)[0] for options in ({"forward": forward}, {})
+    )
+    assert sharded.problems == plain.problems == {"z": "shifted"}
+    assert_close(*([(row.distance, row.limit) for row in r.layers] for r in (sharded, plain)))

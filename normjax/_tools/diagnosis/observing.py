@@ -1,164 +1,165 @@
-"""Runs a model on batches, and collects a summary of what each call of a norm layer receives.
+"""Runs a model on batches under the monitor, and collects what each norm received."""
 
-Summaries leave the program through callbacks, the one way out of any scan, vmap or inner jit.
-"""
-
+import collections
 import dataclasses
 import functools
-import itertools
-import threading
-from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from normjax._layers.calls import result_dtype
-from normjax._layers.measuring import is_bound
-from normjax._layers.watching import WATCHER, Sight
-from normjax._ops import arguments
-from normjax._ops.batch import batch_norm_with_moments
-from normjax._ops.grouping import Grouping
-from normjax._ops.moving import BatchMoments, MovingStats
-from normjax._problem.operands import statistics_dtype
+from normjax._jax.notes import label_of
+from normjax._layers.watching import WATCHER
+from normjax._monitor.observing import Note, observe
+from normjax._monitor.readings import Readings
+from normjax._monitor.rows import Row
 from normjax._tools.batches import stream
+from normjax._tools.diagnosis.positions import Member, Positions
+from normjax._tools.diagnosis.summaries import Identify, Label, Site, Summarizer, Summary
+
+Tree = Any  # of arrays
 
 
-class Site(NamedTuple):
-    """What is known of a call when it is traced."""
+class Subject(NamedTuple):
+    """A model that is ready to be diagnosed.
 
-    order: int
-    path: str
-    kind: str
-    frozen: bool
+    Attributes:
+        bind: Makes a function of one batch from `variables`. Equal ones share compiled programs.
+        variables: With the tags that `positions` gave.
+        unpacking: As in `stream`.
+    """
 
-
-class Summary(NamedTuple):
-    """One call's input. A set is the elements that share one mean and variance."""
-
-    channels: BatchMoments
-    sets: Any  # how many have a valid element
-    faint_sets: Any  # how many of those have a variance below epsilon
-    offset: Any  # the largest mean² / (var + epsilon) of a set
-    epsilon: Any
-    momentum: Any  # None unless it is a batch norm
-    moving: MovingStats | None
-    position: Any
+    bind: Callable[[Tree], Callable[[Tree], Tree]]
+    variables: Tree
+    identify: Identify
+    positions: Positions
+    unpacking: str | None
 
 
-Call = tuple[Site, Summary]
-# Kinds of callback, best first. JAX orders callbacks on one device only, and in newer versions of
-# Flax, Linen's scan refuses a body that has any effect.
-Way = Literal["ordered", "unordered", "pure"]
+class Call(NamedTuple):
+    """One call of a norm layer, on one device or in one lane of a `vmap`."""
 
-# One list for all programs, so that a compiled program can serve the next diagnosis too.
-_calls: list[Call] = []
-_receipts: list[jax.Array] = []
-_calls_lock = threading.RLock()
-_sites = itertools.count()
+    order: tuple[int, ...]  # sorts with the monitor's rows
+    member: Member
+    site: Site
+    summary: Summary
+
+    @property
+    def key(self) -> Hashable:
+        """The same for the calls that make one row."""
+        return self.member, self.summary.channels.var.size
 
 
-def observe(
-    step: Callable[[Any], Any],
-    batches: Iterable[Any],
-    path_of: Callable[[Any], str],
-    *,
-    unpacking: str | None,
-) -> list[list[Call]]:
-    """For each batch, the calls that the jitted `step(batch)` makes, in order."""
+class Run(NamedTuple):
+    """What one batch showed.
 
-    def watch(batch: Any, way: Way) -> list[Call]:
-        with _calls_lock, WATCHER(_Watcher(path_of, way)):
-            _calls.clear()
-            _receipts.clear()
-            jax.block_until_ready(step(batch))
-            jax.effects_barrier()
-            calls = _calls.copy()
-        return sorted(calls, key=lambda call: call[0].order) if way == "unordered" else calls
+    Attributes:
+        calls: As in evaluation, where batch norms use their moving statistics.
+        calls_by_batch: As in training, where each uses the batch's.
+        readings: The monitor's, as in evaluation, which cover hand-written norms too.
+        unread: The source lines of calls that the monitor could not look into.
+        in_output: Which of "NaN", "inf" and "-inf" the model's output holds.
+    """
 
-    way: Way = "ordered"
-    found = []
+    calls: list[Call]
+    calls_by_batch: list[Call]
+    readings: tuple[Row, ...]
+    unread: tuple[str, ...]
+    in_output: list[str]
 
-    def add(_: None, batch: Any) -> None:
-        nonlocal way
-        try:
-            found.append(watch(batch, way))
-        except (ValueError, NotImplementedError) as error:
-            if way == "ordered" and "ordered" in str(error).lower():
-                way = "unordered"
-            elif way != "pure" and "data dependency on the scan body" in str(error):
-                way = "pure"
-            else:
-                raise
-            add(None, batch)
 
-    stream(add, None, batches, tool="diagnose", unpacking=unpacking)
+@dataclasses.dataclass
+class Received:
+    """All that one layer received.
+
+    Attributes:
+        uses: The summaries of its first call in every batch, of its second, and so on.
+    """
+
+    member: Member
+    site: Site
+    uses: dict[int, list[Summary]]
+
+    @property
+    def summaries(self) -> list[Summary]:
+        return [summary for use in self.uses.values() for summary in use]
+
+    @property
+    def follows_batches(self) -> bool:
+        """Whether it is a batch norm that would use each batch's statistics in training."""
+        return self.uses[0][0].momentum is not None and not self.site.frozen
+
+
+def run_all(subject: Subject, batches: Iterable[Tree]) -> list[Run]:
+    runs = []
+    step = functools.partial(_step, subject.bind, subject.identify, subject.variables)
+
+    def add(_: None, batch: Tree) -> None:
+        notes, readings, in_output = jax.device_get(step(batch, by_batch=False))
+        calls = calls_by_batch = _calls(notes, subject.positions)
+        if any(each.summary.momentum is not None and not each.site.frozen for each in calls):
+            notes = jax.device_get(step(batch, by_batch=True)[0])
+            calls_by_batch = _calls(notes, subject.positions)
+        found = [name for name, is_there in in_output.items() if is_there]
+        runs.append(Run(calls, calls_by_batch, readings.report().rows, readings.unread, found))
+
+    stream(add, None, batches, tool="diagnose", unpacking=subject.unpacking)
+    return runs
+
+
+def by_layer(batches: Iterable[list[Call]]) -> dict[Hashable, Received]:
+    """By the calls' keys, in the order of the first call."""
+    found: dict[Hashable, Received] = {}
+    for calls in batches:
+        uses: dict[Hashable, dict[tuple[int, ...], int]] = collections.defaultdict(dict)
+        for call in calls:
+            # Devices and lanes run side by side, so they have one order and make one use.
+            use = uses[call.key].setdefault(call.order, len(uses[call.key]))
+            received = found.setdefault(call.key, Received(call.member, call.site, {}))
+            received.uses.setdefault(use, []).append(call.summary)
     return found
 
 
-def with_receipts(result: Any) -> Any:
-    """A layer's result, made to depend on its pure callbacks, which JAX would otherwise drop."""
-    while _receipts:
-        result = jax.tree.map(functools.partial(_add_zero, _receipts.pop()), result)
-    return result
+@functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="by_batch")
+def _step(
+    bind: Callable[[Tree], Callable[[Tree], Tree]],
+    identify: Identify,
+    variables: Tree,
+    batch: Tree,
+    *,
+    by_batch: bool,
+) -> tuple[list[Note], Readings | None, dict[str, jax.Array]]:
+    with WATCHER(Summarizer(identify, by_batch)):
+        result, readings, notes = observe(bind(variables), (batch,), {}, label_of)
+    if by_batch:
+        return notes, None, {}
+    arrays = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
+    floats = [each.real for each in arrays if jnp.issubdtype(each.dtype, jnp.inexact)]
+    in_output = {}
+    for name, test in (("NaN", jnp.isnan), ("inf", jnp.isposinf), ("-inf", jnp.isneginf)):
+        in_output[name] = jnp.array([test(each).any() for each in floats], bool).any()
+    return notes, readings, in_output
 
 
-def _add_zero(zero: jax.Array, array: jax.Array) -> jax.Array:
-    return array + zero.astype(array.dtype)
+def _calls(notes: list[Note], positions: Positions) -> list[Call]:
+    calls = [call for note in notes for call in _calls_in(note, positions)]
+    return sorted(calls, key=lambda call: call.order)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Watcher:
-    path_of: Callable[[Any], str]
-    way: Way
-
-    def __call__(self, sight: Sight) -> None:
-        layer = sight.layer
-        site = Site(next(_sites), self.path_of(layer), type(layer).__name__, sight.frozen)
-        record, summary = functools.partial(_record, site), jax.lax.stop_gradient(_summarize(sight))
-        if self.way == "pure":
-            zero = jax.ShapeDtypeStruct((), jnp.float32)
-            _receipts.append(jax.pure_callback(record, zero, summary, vmap_method="sequential"))
+def _calls_in(note: Note, positions: Positions) -> Iterator[Call]:
+    assert isinstance(note.label, Label)
+    site, lengths = note.label.site, [loop.length for loop in note.place.loops]
+    stacked: Summary = note.label.structure.unflatten(note.values)
+    # The leading axes are the scans', then the devices', then those that `vmap` added.
+    for index in np.ndindex(stacked.sets.shape):
+        if not note.calls[index[: note.calls.ndim]]:
+            continue
+        summary = note.label.structure.unflatten(each[index] for each in note.values)
+        steps = index[: len(lengths)]
+        if summary.tag is None:
+            member = positions.by_loops(site.path, lengths, steps)
         else:
-            jax.debug.callback(record, summary, ordered=self.way == "ordered")
-
-
-def _record(site: Site, summary: Summary) -> Any:
-    _calls.append((site, jax.tree.map(np.array, summary)))
-    return np.float32(0)
-
-
-def _summarize(sight: Sight) -> Summary:
-    layer, x, form = sight.layer, arguments.array(sight.x), sight.form
-    x = jnp.asarray(x, statistics_dtype(result_dtype(None, x)))
-    mask = None if sight.mask is None else arguments.mask_at_rank(jnp.asarray(sight.mask), x.shape)
-    axis_name = getattr(layer, "axis_name", None)
-    axis_name = axis_name if is_bound(axis_name) else None
-
-    def moments(x: jax.Array, mask: Any, kept: Iterable[int]) -> BatchMoments:
-        over = {"mask": mask, "axis_name": axis_name, "implementation": "xla"}
-        return batch_norm_with_moments(x, None, None, channel_axis=(*kept,), warn=False, **over)[1]
-
-    channels, reduced = moments(x, mask, form.feature_axes), form.reduction_axes
-    if form.num_groups is not None:
-        (axis,) = form.feature_axes
-        grouping = Grouping(axis, x.shape[axis], form.num_groups, form.strided)
-        (x, mask), reduced = jax.tree.map(grouping.split, (x, mask)), grouping.set_axes(reduced)
-    count, mean, var = channels
-    if sight.moving is None:
-        count, mean, var = moments(x, mask, (a for a in range(x.ndim) if a not in reduced))
-    square = jnp.abs(mean) ** 2
-    if not form.center:
-        square, var = jnp.zeros_like(square), var + square
-    usable = (count > 0) & jnp.isfinite(var)
-    return Summary(
-        channels=channels,
-        sets=usable.sum(),
-        faint_sets=(usable & (var < layer.epsilon)).sum(),
-        offset=jnp.where(usable & (square > 0), square / (var + layer.epsilon), 0).max(initial=0),
-        epsilon=layer.epsilon,
-        momentum=getattr(layer, "momentum", None) if sight.moving is not None else None,
-        moving=sight.moving,
-        position=None if sight.position is None else sight.position.min(),
-    )
+            member = positions.by_tag(*map(int, summary.tag), site.tag_size)
+        yield Call(note.place.order(steps), member, site, summary)

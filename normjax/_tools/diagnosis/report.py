@@ -1,64 +1,15 @@
-"""What `diagnose` returns: a table, advice and a figure."""
+"""What `diagnose` returns."""
 
 import dataclasses
+import math
 import textwrap
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING
 
-import numpy as np
+from normjax._tools.diagnosis import text
+from normjax._tools.diagnosis.rows import Cause, LayerDiagnosis
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-Cause = Literal["never-updated", "lagging", "shared", "shifted", "not-finite"]
-
-_BLUNT_LIMIT = 0.6
-_FIXES: dict[Cause, str] = {
-    "never-updated": (
-        "Keep the state that a training call updates. In NNX, pass the model through nnx.jit and "
-        "nnx.grad, after train(). In Linen, carry batch_stats from each step to the next. To mend "
-        "this model without training it again, recalibrate."
-    ),
-    "lagging": "Recalibrate. In training, lower the momentum or use BatchNorm(debias=True).",
-    "shared": (
-        "Give each use a layer of its own, or use a norm with no moving statistics. "
-        "Recalibrating cannot mend this."
-    ),
-    "shifted": (
-        "Check that these data are prepared as the training data were. If they differ on purpose, "
-        "or the weights have changed faster than the statistics, recalibrate."
-    ),
-    "not-finite": (
-        "Look for NaN or inf in the data and in the weights before this layer. Once they are "
-        "finite, recalibrate replaces moving statistics that are not."
-    ),
-}
-
-
-class LayerDiagnosis(NamedTuple):
-    """One row of a `Diagnosis`. docs/diagnose.md describes the fields."""
-
-    path: str
-    index: int | None  # type: ignore[assignment]
-    kind: str
-    frozen: bool
-    channels: int
-    dead_channels: int
-    epsilon_dominates: float
-    digits_lost: float
-    mean: np.ndarray
-    var: np.ndarray
-    moving_mean: np.ndarray | None = None
-    moving_var: np.ndarray | None = None
-    distance: float | None = None
-    limit: float | None = None
-    cause: Cause | None = None
-    evidence: str = ""
-
-    @property
-    def name(self) -> str:
-        return (self.path or "(root)") + ("" if self.index is None else f"[{self.index}]")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -66,17 +17,30 @@ class Diagnosis:
     """What `diagnose` found. Printing it gives a table, and the fix for each cause.
 
     Attributes:
-        layers: a row for each norm layer, in the order of the calls.
+        layers: a row for each norm, in the order of the calls.
+        score, score_recalibrated: what `score=` gave for the model, and for a recalibrated copy.
+            Without `score=` they are None.
+        training: the paths of the layers that were in training mode.
+        mendable: whether a fault lies in statistics that `recalibrate` would replace.
+        remarks: sentences on what could not be checked, and why.
 
-    >>> import jax.numpy as jnp, normjax.nnx
-    >>> from flax import nnx
-    >>> model = nnx.Sequential(nnx.BatchNorm(1, rngs=nnx.Rngs(0)))
-    >>> report = normjax.nnx.diagnose(model, [jnp.array([[1.0], [5.0]])], show=False)
-    >>> report.ok, report.problems, report.layers[0].mean
-    (False, {'layers.0': 'never-updated'}, array([3.]))
+    Example:
+        >>> import jax.numpy as jnp, normjax.nnx
+        >>> from flax import nnx
+        >>> model = nnx.Sequential(nnx.BatchNorm(1, rngs=nnx.Rngs(0)))
+        >>> report = normjax.nnx.diagnose(model, [jnp.array([[1.0], [5.0]])], show=False)
+        >>> report.ok, report.problems, report.layers[0].mean
+        (False, {'layers.0': 'never-updated'}, array([3.]))
     """
 
     layers: tuple[LayerDiagnosis, ...]
+    # A report that was pickled without one of these finds its default on the class.
+    _: dataclasses.KW_ONLY
+    score: float | None = None
+    score_recalibrated: float | None = None
+    training: tuple[str, ...] = ()
+    mendable: bool = False
+    remarks: tuple[str, ...] = ()
 
     @property
     def problems(self) -> dict[str, Cause]:
@@ -89,88 +53,55 @@ class Diagnosis:
 
     @property
     def ok(self) -> bool:
-        """Whether no layer is at fault."""
-        return not self.problems
+        """Whether some norm was checked, and none is at fault."""
+        return bool(self.layers) and not self.problems
+
+    @property
+    def recalibration_helps(self) -> bool | None:
+        """Whether the recalibrated copy scored higher, or None if that was not tried."""
+        if self.score is None or self.score_recalibrated is None:
+            return None
+        if math.isnan(self.score):
+            return math.isfinite(self.score_recalibrated)
+        return self.score_recalibrated > self.score
 
     def __repr__(self) -> str:
         return f"<Diagnosis of {len(self.layers)} layers, with problems {self.problems}>"
 
     def __str__(self) -> str:
-        rows = [("layer", "kind", "distance", "cause", "dead", "eps > var", "digits lost")]
-        rows += map(_cells, self.layers)
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        at_fault = [layer for layer in self.layers if layer.cause is not None]
-        lines += [
-            "",
-            f"First at fault: {at_fault[0].name}" if at_fault else "No layer is at fault.",
-        ]
-        for cause in dict.fromkeys(layer.cause for layer in at_fault):
-            first, *others = (layer for layer in at_fault if layer.cause == cause)
-            also = f" (and {len(others)} more)" if others else ""
-            assert cause is not None
-            text = f"{cause}, in {first.name}{also}: {first.evidence}. {_FIXES[cause]}"
-            lines += textwrap.wrap(text, 100, subsequent_indent="  ")
-        if any(not (layer.limit or 0) <= _BLUNT_LIMIT for layer in self.layers):
-            lines.append("Some layers saw too few values to show a small fault. Pass more batches.")
+        paragraphs = [text.of_training(self.training)] if self.training else []
+        paragraphs += [self._headline(), *text.of_causes(self.layers), *self._advice()]
+        paragraphs += [*self.remarks, *text.of_weak_spots(self.layers)]
+        if self.ok:
+            paragraphs.append(text.BLIND_SPOTS)
+        lines = [*text.table(self.layers), ""] if self.layers else []
+        for each in paragraphs:
+            lines += textwrap.wrap(each, 100, subsequent_indent="  ", break_on_hyphens=False)
         return "\n".join(lines)
 
     def plot(self) -> "Figure":
-        """Each layer's distance, and the channels of the first at fault, or else the farthest.
+        """Draws each layer's distance, and the channels of the first at fault, or the farthest.
 
         It needs matplotlib, and returns a pyplot figure to show or save.
         """
         try:
-            from matplotlib import pyplot
+            from normjax._tools.diagnosis.figure import draw
         except ImportError as error:
             raise ImportError("Diagnosis.plot needs matplotlib: pip install matplotlib") from error
-        layers = [layer for layer in self.layers if layer.moving_mean is not None]
-        size = (12, max(3.6, 1 + 0.22 * len(layers or self.layers)))
-        if not layers:
-            figure, axes = pyplot.subplots(figsize=size, layout="constrained")
-            _bars(axes, self.layers, [layer.digits_lost for layer in self.layers])
-            axes.set_xlabel("digits that a one-pass variance would lose")
-            return figure
-        figure, (left, middle, right) = pyplot.subplots(1, 3, figsize=size, layout="constrained")
-        distances = np.nan_to_num([layer.distance or 0.0 for layer in layers])
-        _bars(left, layers, distances.tolist())
-        limits = [layer.limit or np.nan for layer in layers]
-        left.plot(limits, range(len(layers)), "k|", markersize=12, label="limit")
-        left.set_xlabel("distance, in standard deviations")
-        left.legend(loc="lower right")
-        shown = next((layer for layer in layers if layer.cause), layers[distances.argmax()])
-        assert shown.moving_mean is not None and shown.moving_var is not None
-        _channels(middle, "mean", shown.mean.real, shown.moving_mean.real)
-        _channels(right, "standard deviation", np.sqrt(shown.var), np.abs(shown.moving_var) ** 0.5)
-        for axes in (middle, right):
-            axes.set_title(f"channels of {shown.name}", parse_math=False)
-        return figure
+        return draw(self.layers)
 
+    def _headline(self) -> str:
+        if not self.layers:
+            return "No norm was met, so nothing was checked."
+        for layer in self.layers:
+            if layer.cause is not None:
+                return f"First at fault: {layer.name}"
+        return (
+            "Apart from that, no layer is at fault." if self.training else "No layer is at fault."
+        )
 
-def _cells(layer: LayerDiagnosis) -> tuple[str, str, str, str, str, str, str]:
-    measured = layer.distance is not None and np.isfinite(layer.distance)
-    return (
-        layer.name,
-        layer.kind + " (frozen)" * layer.frozen,
-        f"{layer.distance:.2f}" if measured else "-",
-        layer.cause or "-",
-        f"{layer.dead_channels}/{layer.channels}",
-        f"{layer.epsilon_dominates:.0%}",
-        f"{layer.digits_lost:.1f}",
-    )
-
-
-def _bars(axes: "Axes", layers: Sequence[LayerDiagnosis], values: list[float]) -> None:
-    colors = ["C3" if layer.cause else "C0" for layer in layers]
-    bars = axes.barh(range(len(layers)), values, color=colors)
-    axes.bar_label(bars, [layer.cause or "" for layer in layers], padding=3)
-    axes.set_yticks(range(len(layers)), [layer.name for layer in layers], parse_math=False)
-    axes.invert_yaxis()
-    axes.margins(x=0.35)
-
-
-def _channels(axes: "Axes", name: str, seen: np.ndarray, moving: np.ndarray) -> None:
-    axes.scatter(seen, moving, s=12)
-    center = float(np.median(seen))
-    axes.axline((center, center), slope=1, color="gray", linewidth=1)
-    axes.set(xlabel=f"{name} seen", ylabel=f"moving {name}")
+    def _advice(self) -> list[str]:
+        if self.score is None or self.score_recalibrated is None:
+            return [text.UNTESTED_RECALIBRATION] if self.mendable else []
+        scores, helps = (self.score, self.score_recalibrated), bool(self.recalibration_helps)
+        return [text.of_recalibration(*scores, helps=helps, mendable=self.mendable)]
