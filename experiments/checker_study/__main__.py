@@ -96,11 +96,12 @@ def hard_table(inputs: int, only: str = "") -> None:
     print("", *mistakes, sep="\n")
 
 
-def kernels_table(inputs: int) -> None:
+def kernels_table(inputs: int, only: str = "") -> None:
     print(f"Held-out kernels: {inputs} random inputs\n")
     chosen = list(kernels.other_kernels())
     if importlib.util.find_spec("torch"):
         chosen = [*kernels.pytorch_kernels(), *chosen]
+    chosen = [kernel for kernel in chosen if only in kernel.kind]
     counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     details = []
     for kernel, seed in itertools.product(chosen, range(inputs)):
@@ -109,7 +110,7 @@ def kernels_table(inputs: int) -> None:
         counts[kernel.kind][column] += 1
         counts[kernel.kind]["contradictions"] += _contradictions(report)
         if column not in ("wrong: failed", "right: passed"):
-            details.append(f"{kernel.kind}: {kernel.name}, seed {seed}: {column}\n{report}")
+            details.append(f"{kernel.kind}: {kernel.name}, seed {seed}: {column}")
 
     columns = [f"wrong: {each}" for each in ("failed", "inconclusive", "other cause", "passed")]
     columns += [f"right: {each}" for each in ("passed", "inconclusive", "failed")]
@@ -117,7 +118,7 @@ def kernels_table(inputs: int) -> None:
     show(["kind", *columns], header=True)
     for kind, count in counts.items():
         show([kind, *(str(count[column]) for column in columns)])
-    print("", *details, sep="\n\n")
+    print("", *details, sep="\n")
 
 
 def _column_for(kernel: kernels.Kernel, report: Report) -> str:
@@ -160,11 +161,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.checker_study")
     parser.add_argument("table", choices=tables)
     parser.add_argument("--inputs", type=int, help="random inputs for each cell")
-    parser.add_argument("--kind", default="", help="of the hard table: only this row")
+    parser.add_argument(
+        "--kind", default="", help="of the hard or the kernels table: only this row"
+    )
     options = parser.parse_args()
     run, inputs = tables[options.table]
-    if run is hard_table:
-        run = functools.partial(hard_table, only=options.kind)
+    if run in (hard_table, kernels_table):
+        run = functools.partial(run, only=options.kind)
     with tempfile.TemporaryDirectory() as cache:  # each input would compile the same programs
         jax.config.update("jax_compilation_cache_dir", cache)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -1,6 +1,7 @@
 """Kernels as people write them: for speed, with saved statistics, and on raw memory.
 
-These are held out. The checker's rules were not adjusted to them, and its tests do not use them.
+These are held out: the checker's tests do not use them, and its rules were not adjusted to them.
+The one exception is `_cross_entropy`, which a limit on bfloat16's rms error was set against.
 """
 
 from __future__ import annotations
@@ -253,13 +254,62 @@ def _cross_entropy(saved_in: str) -> Callable[..., Array]:
     return function
 
 
+def _mixture(saved_in: str) -> Callable[..., Array]:
+    """Each point's log-likelihood under a mixture of unit Gaussians, but for a constant."""
+
+    def offsets_of(points: Array, means: Array) -> tuple[Array, Array]:
+        offsets = points.astype(jnp.float32)[:, None] - means.astype(jnp.float32)
+        return offsets, -jnp.square(offsets).sum(-1) / 2
+
+    def forward(points: Array, means: Array) -> tuple[Array, tuple[Array, ...]]:
+        total = jax.nn.logsumexp(offsets_of(points, means)[1], -1)
+        return total.astype(points.dtype), (points, means, total.astype(saved_in))
+
+    def backward(saved: tuple[Array, ...], dy: Array) -> tuple[Array, ...]:
+        points, means, total = saved
+        offsets, logits = offsets_of(points, means)
+        shares = jnp.exp(logits - total[:, None]) * dy[:, None]
+        pulls = shares[..., None] * offsets
+        return -pulls.sum(1).astype(dy.dtype), pulls.sum(0).astype(dy.dtype)
+
+    function = jax.custom_vjp(lambda points, means: forward(points, means)[0])
+    function.defvjp(forward, backward)
+    return function
+
+
+def _contrastive_loss(saved_in: str) -> Callable[..., Array]:
+    """Symmetric, as in CLIP: one logsumexp along the rows, and one along the columns."""
+
+    def forward(a: Array, b: Array) -> tuple[Array, tuple[Array, ...]]:
+        logits = a.astype(jnp.float32) @ b.astype(jnp.float32).T
+        rows, columns = jax.nn.logsumexp(logits, 1), jax.nn.logsumexp(logits, 0)
+        loss = (rows + columns - 2 * jnp.diagonal(logits)).sum()
+        return loss.astype(a.dtype), (a, b, rows.astype(saved_in), columns.astype(saved_in))
+
+    def backward(saved: tuple[Array, ...], dy: Array) -> tuple[Array, ...]:
+        a, b, rows, columns, g = (each.astype(jnp.float32) for each in (*saved, dy))
+        shares = jnp.exp(a @ b.T - rows[:, None]) + jnp.exp(a @ b.T - columns)
+        dlogits = g * (shares - 2 * jnp.eye(len(a)))
+        return (dlogits @ b).astype(dy.dtype), (dlogits.T @ a).astype(dy.dtype)
+
+    function = jax.custom_vjp(lambda a, b: forward(a, b)[0])
+    function.defvjp(forward, backward)
+    return function
+
+
 def _check_saved(function: Callable[..., Array], count: int, dtype: str, rng: Rng) -> Report:
     args = [jnp.asarray(rng.normal(0, 1.2, (24, 16)), dtype) for _ in range(count)]
     return check_gradients(function, *args)
 
 
 def _saved_statistics() -> Iterator[Kernel]:
-    for name, make, count in [("attention", _attention, 3), ("cross-entropy", _cross_entropy, 2)]:
+    functions = [
+        ("attention", _attention, 3),
+        ("cross-entropy", _cross_entropy, 2),
+        ("Gaussian mixture", _mixture, 2),
+        ("contrastive loss", _contrastive_loss, 2),
+    ]
+    for name, make, count in functions:
         for dtype in ("float32", "bfloat16"):
             for saved_in in ("float32", "bfloat16"):
                 check = functools.partial(_check_saved, make(saved_in), count, dtype)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from normjax.verify import check_arrays, check_gradients
-from tests.verify.functions import assert_blames, layer_norm_dump, normal, opaque
+from tests.verify.functions import assert_blames, layer_norm_dump, normal, opaque, with_slope
 from tests.verify.test_arrays import check
 
 LOGITS = normal(16, 32, mean=4, std=3)
@@ -42,6 +42,16 @@ def test_and_does_not_pass_in_bfloat16(saved_in):
     for report in (check_gradients(function, x), dumped):
         assert report.ok == (saved_in == jnp.float32), report
         assert ("a factor of its own" in str(report)) != report.ok
+
+
+def test_noise_far_above_plain_autodiff_s_does_not_pass_in_bfloat16():
+    def slope(x):  # from an input that was rounded along with a larger number
+        return jnp.cos(((x + 8).astype(x.dtype) - 8).astype(jnp.float32)).astype(x.dtype)
+
+    report = check_gradients(
+        with_slope(jnp.sin, slope), normal(256, dtype=jnp.bfloat16), mode="reverse"
+    )
+    assert not report.ok and "where plain autodiff in the same dtype has" in str(report)
 
 
 @pytest.mark.parametrize("width", [76, 1024])

@@ -12,7 +12,13 @@ import numpy as np
 
 from normjax.verify._numbers.judgement import Judgement
 from normjax.verify._numbers.measures import Point, finite, index_of, reach, rms
-from normjax.verify._numbers.precision import EPSILON32, EPSILON64, floor, underflow
+from normjax.verify._numbers.precision import (
+    A_FEW_ROUNDINGS,
+    EPSILON32,
+    EPSILON64,
+    floor,
+    underflow,
+)
 from normjax.verify._numbers.probing import Probing
 from normjax.verify._numbers.runnable import Runnable
 
@@ -95,6 +101,9 @@ class Comparison(Generic[R]):
     def is_plainly_right(self, leaf: int, floors: float = 1) -> bool:
         errors = self.errors[leaf]
         if not errors.relative.max() <= floors * self.floor:  # written so that NaN is not right
+            return False
+        # In bfloat16 one element may be a few percent off, but not all of them.
+        if rms(errors.error / errors.least_size) > A_FEW_ROUNDINGS:
             return False
         if np.any(np.abs(self.gain(leaf, errors.error)) > self.gain_floor):
             return False

@@ -13,12 +13,12 @@ from normjax.verify._numbers import hints
 from normjax.verify._numbers.comparison import Comparison
 from normjax.verify._numbers.judgement import Cause, Hint, Judgement
 from normjax.verify._numbers.measures import Point, finite, index_of, is_whole, reach, rms
-from normjax.verify._numbers.precision import LOSS_OF_PRECISION, RESOLUTION_NEEDED, epsilon_of
+from normjax.verify._numbers.precision import A_FEW_ROUNDINGS, LOSS_OF_PRECISION, epsilon_of
 from normjax.verify._numbers.runnable import Runnable
 
 _SAMPLES = 10
 _SIGMAS = 5  # with 10 samples, Gaussian noise exceeds this once in 10 million elements
-_SUSPICIOUS_LOSS = 4  # times plain autodiff's error. In half precision, a failure needs far more.
+_SUSPICIOUS_LOSS = 4  # times plain autodiff's error
 _AT_THE_POINT = Hint(
     "it is wrong at exactly this input, though right next to it. Look for a `where`.",
     Cause.EXACT_POINT,
@@ -157,23 +157,27 @@ def _judge_leaf(comparison: Comparison, leaf: int, survey: _Survey, slack: float
         return _failure(comparison, leaf, resolution, np.ones_like(wrong), np.nanmax(gain_excess))
 
     if survey.sizes:
-        least, usual = min(survey.sizes), max(survey.usual_sizes)
-        text = (
-            f"its error varies from point to point, and is {least:.1e} where plain autodiff in "
-            f"the same dtype has {usual:.1e}. Look for a narrow cast, a cancellation or a race."
-        )
-        hint = Hint(text, Cause.LOST_PRECISION)
-        measured = comparison.measured(leaf, errors, resolution)
+        measured, usual = comparison.measured(leaf, errors, resolution), max(survey.usual_sizes)
+        least, typical = min(survey.sizes), float(np.median(survey.sizes))
         limit = LOSS_OF_PRECISION * (usual + floor)
         if least > limit:
-            return measured.failed(hint, least / limit)
-        if least > max(RESOLUTION_NEEDED, _SUSPICIOUS_LOSS * usual):
-            return measured.ruled("inconclusive", hint)
+            return measured.failed(_lost_precision(least, usual), least / limit)
+        # In half precision that limit is up to 25%, so a smaller loss must not pass either.
+        if typical > max(A_FEW_ROUNDINGS, _SUSPICIOUS_LOSS * usual):
+            return measured.ruled("inconclusive", _lost_precision(typical, usual))
 
     if not np.all(is_known | (errors.relative <= floor)):
         hint = Hint("the trusted derivative is not finite here.")
         return comparison.measured(leaf, errors, None).ruled("inconclusive", hint)
     return _judge_the_point(comparison, leaf, resolution, tolerance)
+
+
+def _lost_precision(error: float, usual: float) -> Hint:
+    return Hint(
+        f"its error varies from point to point, and is {error:.1e} where plain autodiff in the "
+        f"same dtype has {usual:.1e}. Look for a narrow cast, a cancellation or a race.",
+        Cause.LOST_PRECISION,
+    )
 
 
 def _judge_the_point(

@@ -9,6 +9,8 @@ EPSILON64 = 2.0**-52
 RESOLUTION_NEEDED = 0.01
 # A derivative fails if its rounding error is this many times plain autodiff's in the same dtype.
 LOSS_OF_PRECISION = 16
+# The rms relative error that a few roundings in bfloat16 stay below. One gives 0.0017.
+A_FEW_ROUNDINGS = 0.0075
 
 
 def epsilon_of(dtype: DTypeLike) -> float:
