@@ -87,7 +87,8 @@ def hard_table(inputs: int, only: str = "") -> None:
         outcomes: dict[bool, list[Outcome]] = {True: [], False: []}
         for check in checks:
             for dtype, seed in itertools.product(check.dtypes, range(inputs)):
-                outcomes[check.is_right].append(outcome := check.run(dtype, seed))
+                outcome = check.run(dtype, seed)
+                outcomes[check.is_right].append(outcome)
                 if outcome != (Outcome.QUIET if check.is_right else Outcome.ALARM):
                     mistakes.append(f"{check.name}, {dtype}, seed {seed}: {outcome.name.lower()}")
         faulty, right = outcomes[False], outcomes[True]

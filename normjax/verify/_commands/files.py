@@ -4,7 +4,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import jax.numpy as jnp
 import numpy as np
@@ -57,7 +57,7 @@ def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
         raise UsageError(f"{path} cannot be read as safetensors ({error}). {_HOW}") from error
 
 
-def write(path: Path, arrays: Mapping[str, np.ndarray], settings: Mapping[str, Any]) -> None:
+def write(path: Path, arrays: Mapping[str, np.ndarray], settings: Mapping[str, object]) -> None:
     if path.suffix == ".safetensors":
         metadata = {name: as_text(np.array(value)) for name, value in settings.items()}
         contiguous = {name: np.array(array, order="C") for name, array in arrays.items()}
@@ -75,7 +75,7 @@ def as_text(array: np.ndarray) -> str:
     )
 
 
-def _safetensors() -> Any:
+def _safetensors() -> ModuleType:
     try:
         import safetensors.numpy
     except ImportError as error:

@@ -12,8 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
 
-Array = Any
+Mask = Array | np.ndarray | None  # concrete, since it sets the counts
 Axes = int | tuple[int, ...]
 Results = dict[str, Array]
 
@@ -28,29 +30,32 @@ def steps(
     x: Array,
     whiten: Callable[[Array], Results],
     features: Axes,
-    mask: Array,
+    mask: Mask,
     /,
-    scale: Array = None,
-    bias: Array = None,
-    modulation_scale: Array = None,
-    modulation_shift: Array = None,
-    shortcut: Array = None,
-    gate: Array = None,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    modulation_scale: Array | None = None,
+    modulation_shift: Array | None = None,
+    shortcut: Array | None = None,
+    gate: Array | None = None,
     *,
     zero_centered: bool = False,
     gate_first: bool = False,
     round_before_scale: bool = False,
     activation: str | None = None,
-    x_dtype: Any = None,
+    x_dtype: DTypeLike | None = None,
 ) -> Results:
     """Whitens x, with the steps around that which every function with a scale has.
 
     `x_dtype` is no option of the library's: it is the dtype that x had before it was widened.
     """
-    if gate_first and gate is None:
-        raise ValueError("gate_first places the gate, but there is no gate.")
-    x, shortcut, gate = (_readable(each, mask) for each in (x, shortcut, gate))
-    results = whiten(x * jax.nn.silu(gate) if gate_first else x)
+    x = _readable(x, mask)
+    if gate_first:
+        if gate is None:
+            raise ValueError("gate_first places the gate, but there is no gate.")
+        results = whiten(x * jax.nn.silu(_readable(gate, mask)))
+    else:
+        results = whiten(x)
     y = results["whitened"]
     if round_before_scale:
         y = _round(y, jnp.dtype(x_dtype or x.dtype))
@@ -63,16 +68,17 @@ def steps(
     if modulation_shift is not None:
         y = y + modulation_shift
     if shortcut is not None:
-        y = y + shortcut
+        y = y + _readable(shortcut, mask)
     if activation:
         y = (FUNCTIONS.get(activation) or getattr(jax.nn, activation))(y)
     if gate is not None and not gate_first:
-        y = y * jax.nn.silu(gate)
+        y = y * jax.nn.silu(_readable(gate, mask))
     return results | {"y": y}
 
 
-def _readable(values: Array, mask: Array) -> Array:
-    if values is None or mask is None:
+def _readable(values: Array, mask: Mask) -> Array:
+    """Where the mask is off, an array may hold NaN or infinity, which is read as 0."""
+    if mask is None:
         return values
     return jnp.where((np.asarray(mask) != 0) | jnp.isfinite(values), values, 0)
 
@@ -98,7 +104,7 @@ def _squared(x: Array) -> Array:
 
 
 def _whiten(
-    x: Array, axes: Axes, epsilon: float, mask: Array = None, center: bool = True, ddof: int = 0
+    x: Array, axes: Axes, epsilon: float, mask: Mask = None, center: bool = True, ddof: int = 0
 ) -> Results:
     counts = np.broadcast_to(True if mask is None else np.asarray(mask) != 0, x.shape)
     count = counts.sum(axes, keepdims=True)
@@ -122,7 +128,7 @@ def _whiten_groups(
     groups: int,
     strided: bool,
     epsilon: float,
-    mask: Array,
+    mask: Mask,
     ddof: int = 0,
     batch_axes: int = 1,
 ) -> Results:
@@ -141,9 +147,9 @@ def _whiten_groups(
 
 def batch_norm(
     x: Array,
-    moving_mean: Array = None,
-    moving_var: Array = None,
-    mask: Array = None,
+    moving_mean: Array | None = None,
+    moving_var: Array | None = None,
+    mask: Mask = None,
     *,
     training: bool = True,
     channel_axis: Axes = -1,
@@ -152,20 +158,17 @@ def batch_norm(
     epsilon: float = 1e-5,
     **rest: Any,
 ) -> Results:
-    has_moving = moving_mean is not None and moving_var is not None
-
     def whiten(x: Array) -> Results:
         if training:
-            results = _whiten(x, axes := _others(channel_axis, x), epsilon, mask)
-            if has_moving:
-                mean, var = (
-                    results["mean"],
-                    _whiten(x, axes, epsilon, mask, ddof=unbiased_moving_var)["var"],
-                )
+            axes = _others(channel_axis, x)
+            results = _whiten(x, axes, epsilon, mask)
+            if moving_mean is not None and moving_var is not None:
+                mean = results["mean"]
+                var = _whiten(x, axes, epsilon, mask, ddof=unbiased_moving_var)["var"]
                 results["new_moving_mean"] = momentum * moving_mean + (1 - momentum) * mean
                 results["new_moving_var"] = momentum * moving_var + (1 - momentum) * var
             return results
-        if not has_moving:
+        if moving_mean is None or moving_var is None:
             raise ValueError("batch_norm needs moving_mean and moving_var when it is not training.")
         moving = (jnp.asarray(each).astype(x.real.dtype) for each in (moving_mean, moving_var))
         mean, var = (_along(each, channel_axis, x) for each in moving)
@@ -175,13 +178,13 @@ def batch_norm(
 
 
 def layer_norm(
-    x: Array, mask: Array = None, *, axis: Axes = -1, epsilon: float = 1e-6, **rest: Any
+    x: Array, mask: Mask = None, *, axis: Axes = -1, epsilon: float = 1e-6, **rest: Any
 ) -> Results:
     return steps(x, lambda x: _whiten(x, axis, epsilon, mask), axis, mask, **rest)
 
 
 def rms_norm(
-    x: Array, mask: Array = None, *, axis: Axes = -1, epsilon: float = 1e-6, **rest: Any
+    x: Array, mask: Mask = None, *, axis: Axes = -1, epsilon: float = 1e-6, **rest: Any
 ) -> Results:
     results = steps(x, lambda x: _whiten(x, axis, epsilon, mask, center=False), axis, mask, **rest)
     return {name: value for name, value in results.items() if name not in ("mean", "var")}
@@ -205,7 +208,7 @@ def l2_norm(x: Array, *, axis: Axes = -1, epsilon: float = 1e-12) -> Results:
 
 def group_norm(
     x: Array,
-    mask: Array = None,
+    mask: Mask = None,
     *,
     num_groups: int,
     strided: bool = False,
@@ -222,7 +225,7 @@ def group_norm(
 
 def instance_norm(
     x: Array,
-    mask: Array = None,
+    mask: Mask = None,
     *,
     channel_axis: int = -1,
     batch_axes: int = 1,
@@ -257,8 +260,8 @@ def local_response_norm(
 
 def stages(
     x: Array,
-    scale: Array = None,
-    bias: Array = None,
+    scale: Array | None = None,
+    bias: Array | None = None,
     *,
     norm_type: str,
     channel_axis: int = -1,
