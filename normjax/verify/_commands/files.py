@@ -8,6 +8,7 @@ from types import ModuleType
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from normjax.verify._commands.flags import UsageError
 
@@ -57,7 +58,7 @@ def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
         raise UsageError(f"{path} cannot be read as safetensors ({error}). {_HOW}") from error
 
 
-def write(path: Path, arrays: Mapping[str, np.ndarray], settings: Mapping[str, object]) -> None:
+def write(path: Path, arrays: Mapping[str, np.ndarray], settings: Mapping[str, ArrayLike]) -> None:
     if path.suffix == ".safetensors":
         metadata = {name: as_text(np.array(value)) for name, value in settings.items()}
         contiguous = {name: np.array(array, order="C") for name, array in arrays.items()}

@@ -119,6 +119,7 @@ def _like_outputs(
         leaves = [given]  # one array, written as a list
     else:
         leaves = jax.tree.leaves(given, is_leaf=lambda each: each is None)
+    arrays: list[np.ndarray | None]
     arrays = [None if x is None else np.asarray(as_real(_on_host(x))) for x in leaves]
     if len(arrays) > len(shapes):  # as with indices, which have no derivative
         arrays = [x for x in arrays if x is not None and is_inexact(x.dtype)]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-from typing import NamedTuple
 
 from normjax.verify._numbers.measures import Index
 from normjax.verify._numbers.precision import RESOLUTION_NEEDED
@@ -31,7 +30,8 @@ class Hint:
         return bool(self.text)
 
 
-class Worst(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Worst:
     """The element with the largest error, as far as it is known."""
 
     index: Index | None = None
@@ -47,7 +47,7 @@ class Judgement:
     verdict: Verdict
     error: float | None = None
     resolution: float | None = None
-    worst: Worst = Worst()  # noqa: RUF009
+    worst: Worst = Worst()
     method: str = ""
     hint: Hint = Hint()
 
@@ -78,7 +78,7 @@ class Judgement:
             self.verdict,
             self.error,
             resolution,
-            **self.worst._asdict(),
+            **dataclasses.asdict(self.worst),
             method=self.method,
             hint=self.hint.text,
         )

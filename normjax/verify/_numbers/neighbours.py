@@ -218,7 +218,7 @@ def _failure_close_by(
     expected = finite(errors.expected)
     close_by = dataclasses.replace(errors, actual=expected + survey.errors.mean, expected=expected)
     measured = comparison.measured(leaf, close_by, resolution, excess > 1)
-    located = measured.worst._replace(actual=None, expected=None)
+    located = dataclasses.replace(measured.worst, actual=None, expected=None)
     hint = Hint("it is wrong next to this input, and the error shown was measured there.")
     return dataclasses.replace(measured, worst=located).failed(hint, excess.max())
 
@@ -231,10 +231,9 @@ def _failure(
     # A random probe shows patterns best: the aligned one can make a derivative nearly constant.
     if row == 2 and wrong[:2].any():
         row = 1 if wrong[1].any() else 0
-    actual, expected, extent = (
-        comparison.probing.shaped(leaf, part)
-        for part in (errors.actual[row], errors.expected[row], wrong.any(axis=0))
-    )
+    shaped = comparison.probing.shaped
+    actual, expected = shaped(leaf, errors.actual[row]), shaped(leaf, errors.expected[row])
+    extent = shaped(leaf, np.asarray(wrong.any(axis=0)))
     hint = hints.describe(actual, expected, extent, resolution)
     return comparison.measured(leaf, errors, resolution, wrong).failed(hint, excess)
 

@@ -90,7 +90,7 @@ class Rounding:
         for number, (y, columns) in enumerate(zip(outputs, packing.columns, strict=True)):
             if y is not None and y.size:
                 judgement = self.judge(y, columns, natural=1.0)
-                worst = judgement.worst._replace(output=number)
+                worst = dataclasses.replace(judgement.worst, output=number)
                 judgements.append(dataclasses.replace(judgement, worst=worst))
         return judgements
 

@@ -95,7 +95,7 @@ def arithmetic_epsilon(program: Program) -> float:
 
 def opaque_epsilon(program: Program) -> float:
     """The same, for the operations that a replay cannot widen."""
-    dtypes = set()
+    dtypes: set[np.dtype] = set()
     for equation in _opaque_equations(program):
         dtypes.update(map(dtype_of, [*equation.invars, *equation.outvars]))
         for body in bodies(equation):
@@ -112,7 +112,7 @@ def _live_dtypes(program: Program, used: Sequence[bool] | None = None) -> set[np
     jaxpr = programs.opened(program)
     outputs = jaxpr.outvars if used is None else itertools.compress(jaxpr.outvars, used)
     live = {id(atom) for atom in outputs}  # by identity, since a literal has no hash
-    dtypes = set()
+    dtypes: set[np.dtype] = set()
     for equation in reversed(jaxpr.eqns):
         is_used = [id(atom) in live for atom in equation.outvars]
         if not any(is_used) and not equation.effects:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from normjax.verify._numbers.measures import Point, rms
-from normjax.verify._numbers.runnable import Mode
+from normjax.verify._numbers.runnable import Mode, Run
 from normjax.verify._programs import traces
 from normjax.verify._programs.replay import FLOAT32, FLOAT64, Replay, replay
 from normjax.verify._programs.runner import FlatFunction, Runner
@@ -78,7 +78,8 @@ class Versions:
         if not self.native.is_traceable or jax.dtypes.canonicalize_dtype(FLOAT64) == FLOAT64:
             return FLOAT64
         # A callback may run on another thread, where a local float64 setting does not hold.
-        for run in ("values", *self._modes):
+        runs: list[Run] = ["values", *self._modes]
+        for run in runs:
             program = attempt(functools.partial(self.native.trace, run))
             if program is not None and traces.contains(program, traces.CALLBACKS):
                 return FLOAT32
