@@ -1,24 +1,36 @@
-"""Keeps the norms' conventions, which no variable holds, across a checkpoint."""
+"""Keeps the norms' settings, which no variable holds, across a checkpoint."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from flax import nnx
 
-from normjax.interop._layer import NORMS
-from normjax.interop._names import dotted, listing
+from normjax._tools.view.model import Changes, ModelView, Setting
+from normjax._tools.view.paths import Path, dotted, listing
 from normjax.interop._torch_conventions import number
-from normjax.interop._walk import nnx_parts
+from normjax.interop._torch_model import nnx_view_of
 
-_LIMITS = {"epsilon": float("inf"), "momentum": 1}
-_ROOT = "."  # Orbax takes no empty key.
+Settings = dict[str, dict[str, Setting]]
+
+_LIMITS = {"epsilon": math.inf, "momentum": 1}  # the other settings are flags
+_ADDED_IN_VERSION_2 = {"frozen"}
 
 
-def norm_settings(model: nnx.Module) -> dict[str, dict[str, float | bool]]:
-    """Each norm's `epsilon`, `momentum` and `unbiased_moving_var`, by its dotted path.
+def norm_settings(model: nnx.Module, *, version: Literal[1, 2] = 2) -> Settings:
+    """Gives the attributes of an NNX model's norms that tools change and `nnx.state` leaves out.
 
-    Loading from PyTorch sets these attributes, but `nnx.state` does not hold them. Save the result
-    beside the state, with Orbax or as JSON, and hand it to `restore_norm_settings`.
+    Loading from PyTorch sets `epsilon`, `momentum` and `unbiased_moving_var`, and `freeze` sets
+    `frozen`. Save the result beside the state, with Orbax or as JSON, and hand it to
+    `restore_norm_settings`.
+
+    Args:
+        model: Its norms may be normjax's or Flax's.
+        version: 1 leaves out `frozen`. Orbax needs that as the target for settings that were saved
+            without it.
+
+    Returns:
+        Each norm's settings, by its dotted path.
 
     Example:
         >>> import normjax.interop, normjax.nnx
@@ -27,15 +39,17 @@ def norm_settings(model: nnx.Module) -> dict[str, dict[str, float | bool]]:
         >>> normjax.interop.norm_settings(model)
         {'layers.0': {'epsilon': 1e-05}}
     """
-    names = (*_LIMITS, "unbiased_moving_var")
-    return {
-        path: {name: _plain(name, getattr(norm, name)) for name in names if hasattr(norm, name)}
-        for path, norm in _norms(model).items()
-    }
+    if version not in (1, 2):
+        raise ValueError(f"`version` must be 1 or 2, but is {version!r}.")
+    return _settings(nnx_view_of(model), version)
 
 
 def restore_norm_settings(model: nnx.Module, settings: Mapping[str, Mapping[str, Any]]) -> None:
     """Sets, in place, what `norm_settings` returned for a model of the same structure.
+
+    Args:
+        model: After any error it is as it was.
+        settings: Of either version. Those without `frozen` leave that as it is.
 
     Example:
         >>> import normjax.interop, normjax.nnx
@@ -45,27 +59,44 @@ def restore_norm_settings(model: nnx.Module, settings: Mapping[str, Mapping[str,
         >>> model.layers[0].epsilon
         1e-05
     """
-    ours, theirs = (
-        {f"{path}: {name}" for path, own in each.items() for name in own}
-        for each in (norm_settings(model), settings)
-    )
+    view = nnx_view_of(model)
+    is_version_2 = any(_ADDED_IN_VERSION_2 & own.keys() for own in settings.values())
+    ours, theirs = _names(_settings(view, 2 if is_version_2 else 1)), _names(settings)
     if ours != theirs:
         raise ValueError(
             f"These settings are another model's: they lack {listing(sorted(ours - theirs))}, and "
             f"the model lacks {listing(sorted(theirs - ours))}. Build and convert it as it was."
         )
-    norms = _norms(model)
-    changes = [(path, n, _plain(n, v)) for path, own in settings.items() for n, v in own.items()]
-    for path, name, value in changes:
-        setattr(norms[path], name, value)
+    changes = Changes()
+    for layer in view.layers:
+        own = settings.get(_key(layer.path), {}) if layer.settings else {}
+        changes.settings[layer.path] = {name: _plain(name, value) for name, value in own.items()}
+    view.write(changes)
 
 
-def _norms(model: nnx.Module) -> dict[str, Any]:
-    layers = {dotted(part.path) or _ROOT: part.layer for part in nnx_parts(model)[0]}
-    return {path: layer.module for path, layer in layers.items() if layer and layer.kind in NORMS}
+def _settings(view: ModelView, version: int) -> Settings:
+    left_out = _ADDED_IN_VERSION_2 if version == 1 else set()
+    settings = {}
+    for layer in view.layers:
+        names = [name for name in layer.settings if name not in left_out]
+        if names:
+            settings[_key(layer.path)] = {
+                name: _plain(name, layer.settings[name]) for name in names
+            }
+    return settings
 
 
-def _plain(name: str, value: Any) -> float | bool:
+def _key(path: Path) -> str:
+    return dotted(path) or "."  # Orbax takes no empty key
+
+
+def _names(settings: Mapping[str, Mapping[str, object]]) -> set[str]:
+    return {f"{path}: {name}" for path, own in settings.items() for name in own}
+
+
+def _plain(name: str, value: Any) -> Setting:
     """A Python scalar, whatever type a checkpoint gave it."""
     value = value.item() if hasattr(value, "item") else value
-    return number(name, value, _LIMITS[name]) if name in _LIMITS else bool(number(name, value, 1))
+    if name in _LIMITS:
+        return number(name, value, _LIMITS[name])
+    return bool(number(name, value, 1))

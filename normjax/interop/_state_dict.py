@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -28,12 +29,23 @@ def open_tensors(source: StateDict) -> Iterator[Tensors]:
     elif isinstance(source, str | os.PathLike):
         with contextlib.ExitStack() as stack:
             files = _open_files(Path(source).expanduser(), stack)
-            yield Tensors(list(files), lambda key: files[key].get_tensor(key))
+            yield Tensors(list(files), lambda key: _read_from(files[key], key))
     else:
         raise TypeError(
             "`state_dict` must be a mapping of names to tensors or the path of a safetensors file, "
             f"but is a {type(source).__name__}. For a PyTorch module, pass `module.state_dict()`."
         )
+
+
+def _read_from(file: Any, key: str) -> np.ndarray:
+    dtype = file.get_slice(key).get_dtype()
+    if dtype.startswith(("F8", "F6", "F4")):
+        raise ValueError(
+            f"`{key}` is stored as float{dtype[1]} ({dtype}), which cannot be loaded: such weights "
+            "are quantized, and mean nothing without the scales that go with them. Load the "
+            "model's unquantized checkpoint, or dequantize it in PyTorch and pass the state dict."
+        )
+    return file.get_tensor(key)
 
 
 def _open_files(path: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
@@ -110,8 +122,11 @@ def save_safetensors(
 ) -> Path:
     """Writes a state dict as Hugging Face lays it out, and returns the path to load.
 
-    That is `model.safetensors`, or above `max_shard_bytes` numbered shards and their index. A
-    larger tensor gets a shard of its own. A folder that already holds a checkpoint is refused.
+    Args:
+        state_dict: A mapping of names to tensors, such as the first item of an export.
+        folder: It is made if need be. One that already holds a checkpoint is refused.
+        max_shard_bytes: Above this size there are numbered shards and their index, in place of
+            `model.safetensors`. A larger tensor gets a shard of its own.
 
     Example:
         >>> import tempfile, numpy as np, normjax.interop
@@ -148,6 +163,8 @@ def save_safetensors(
         for name, shard in files.items():
             save_file(shard, Path(scratch, name), metadata={"format": "pt"})
         Path(scratch, _INDEX).write_text(json.dumps(index, indent=2))
+        for name in files:  # safetensors ignores the umask, and makes files that no one else reads
+            shutil.copymode(Path(scratch, _INDEX), Path(scratch, name))
         for name in [*files, _INDEX] if count > 1 else files:
             Path(scratch, name).rename(folder / name)
     return folder / name

@@ -1,43 +1,34 @@
-"""Moves norm layers between PyTorch and NNX, without importing PyTorch."""
+"""Moves one norm layer between PyTorch and NNX: the whole-model tools, on a model of one layer."""
 
 import difflib
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from normjax.interop._layer import (
-    NORM_NAMES,
-    NORMS,
-    Layer,
-    cast,
-    describe_nnx,
-    from_torch,
-    kind_of,
-    long_count,
-    nnx_variables,
-    placed_like,
-)
-from normjax.interop._state_dict import StateDict, Tensors, open_tensors
+from normjax._ops.arguments import warn
+from normjax._tools.view import kinds
+from normjax._tools.view.model import Layer
+from normjax.interop._export import export
+from normjax.interop._layout import Options
+from normjax.interop._load import load, warn_of_default_epsilons
+from normjax.interop._names import NamedPart, Naming, name_parts
+from normjax.interop._state_dict import StateDict, open_tensors
 from normjax.interop._torch_conventions import (
+    changed_settings,
     check_arithmetic,
-    export_norm,
-    is_chosen,
-    looks_like_offsets,
     no_place_message,
-    offsets_message,
-    settings_from_torch,
+    num_features,
     untracked_message,
 )
-from normjax.interop._walk import nnx_updates
 from normjax.nnx import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from normjax.nnx._view import NnxView, view_of
 
-Norm = BatchNorm | LayerNorm | RMSNorm | GroupNorm | InstanceNorm
+NormLayer = BatchNorm | LayerNorm | RMSNorm | GroupNorm | InstanceNorm
 
 
 def load_torch(
-    layer: Norm,
+    layer: NormLayer,
     state_dict: StateDict,
     prefix: str = "",
     *,
@@ -47,7 +38,7 @@ def load_torch(
     """Loads a PyTorch norm layer's tensors and conventions into an NNX layer, in place.
 
     `weight`, `bias`, `running_mean` and `running_var` go to `scale`, `bias`, `mean` and `var`,
-    which keep their dtype and sharding. `epsilon` becomes PyTorch's `eps`. A batch norm also gets
+    which keep their dtype and sharding. `eps` sets `epsilon`. A batch norm also gets
     `momentum = 1 - PyTorch's momentum` and `unbiased_moving_var=True`, so that it goes on training
     as it would there. After any error the layer is as it was.
 
@@ -61,10 +52,11 @@ def load_torch(
         prefix: The layer's name in the state dict, such as `"layer1.0.bn1"`. A final dot is
             optional.
         zero_centered: Whether `weight` is an offset from 1, as Gemma's is, however the layer
-            stores it. By default it is the multiplier, with a warning if it does not look like one.
+            stores it. By default it is the multiplier, with a warning if that is in doubt.
         **torch_kwargs: The PyTorch layer's constructor arguments, which no state dict records.
-            `eps` and `momentum` default to PyTorch's defaults, with a warning if that replaces a
-            value of your own. The others, such as `num_groups`, are checked against the layer.
+            Without `eps`, an `epsilon` that you gave the layer stays, and Flax's default becomes
+            PyTorch's, with a warning. `momentum` defaults to PyTorch's, with a warning if that
+            replaces your own. The others, such as `num_groups`, are checked against the layer.
 
     Raises:
         KeyError: A tensor is missing.
@@ -76,47 +68,41 @@ def load_torch(
         >>> from flax import nnx
         >>> layer = normjax.nnx.LayerNorm(2, rngs=nnx.Rngs(0))
         >>> state_dict = {"ln.weight": [2.0, 3.0], "ln.bias": [0.0, 1.0]}
-        >>> normjax.interop.load_torch(layer, state_dict, "ln")
+        >>> normjax.interop.load_torch(layer, state_dict, "ln", eps=1e-5)
         >>> print(layer.scale[...], layer.epsilon)
         [2. 3.] 1e-05
     """
-    described, options = _describe(layer), torch_kwargs | {"zero_centered": zero_centered}
-    settings = settings_from_torch(described, torch_kwargs)
-    variables = nnx_variables(layer, described.kind)
-    keys = {name: _key(prefix, theirs) for name, theirs in NORM_NAMES.items()}
-    values = {}
+    view = _view_of_one(layer)
+    norm, options = view.layers[0], torch_kwargs | {"zero_centered": zero_centered}
+    # Unlike a whole model, one layer takes PyTorch's default momentum even over the user's.
+    takes_default_momentum = norm.kind is kinds.BATCH_NORM and "momentum" not in options
+    if takes_default_momentum:
+        options["momentum"] = 0.1
+    settings = changed_settings(norm, options)
+
     with open_tensors(state_dict) as tensors:
-        _check_keys(described, keys, tensors)
-        for name, variable in variables.items():
-            tensor, old = tensors.read(keys[name]), variable.get_raw_value()
-            value = from_torch(described, name, tensor, keys[name], options)
-            values[name] = placed_like(old, cast(value, old.dtype, keys[name]))
-            if name == "scale" and looks_like_offsets(described, tensor, options):
-                warnings.warn(offsets_message(f"`{keys[name]}`"), stacklevel=2)
-    for name, setting in settings.items():
-        if is_chosen(described, name, torch_kwargs) and (own := getattr(layer, name)) != setting:
-            keep = f"eps={own}" if name == "epsilon" else f"momentum={1 - own:.15g}"
-            warnings.warn(
-                f"load_torch replaces the layer's `{name}={own}` with {setting:.3g}, from "
-                f"PyTorch's default. To keep it, pass `{keep}`.",
-                stacklevel=2,
-            )
-    for name, array in values.items():
-        variables[name].set_value(array)
-    if (updates := nnx_updates(layer)) is not None:
-        updates.set_value(long_count(updates.get_raw_value()))
-    for name, setting in settings.items():
-        setattr(layer, name, setting)
+        parts = name_parts(view, _naming(prefix, options))
+        _check_keys(norm, parts[0], tensors.keys)
+        changes, _ = load(parts, tensors, strict=False)
+    warn_of_default_epsilons(parts, changes)
+    if takes_default_momentum and "momentum" in settings and not norm.has_default("momentum"):
+        own = norm.settings["momentum"]
+        warn(
+            f"load_torch replaces the layer's `momentum={own}` with 0.9, from PyTorch's default. "
+            f"To keep it, pass `momentum={1 - own:.15g}`.",
+            UserWarning,
+        )
+    view.write(changes)
 
 
 def export_torch(
-    layer: Norm,
+    layer: NormLayer,
     prefix: str = "",
     *,
     normalized_shape: Sequence[int] | None = None,
     zero_centered: bool = False,
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """The way back from `load_torch`: an NNX layer's tensors and settings, in PyTorch's terms.
+    """Gives an NNX norm's tensors and settings in PyTorch's terms: the way back from loading.
 
     Args:
         layer: One of the layers that `load_torch` takes. Its `activation` is not exported: in
@@ -137,55 +123,55 @@ def export_torch(
         >>> print(state_dict["bn.running_var"], torch_kwargs)
         [1. 1.] {'num_features': 2, 'affine': True, 'eps': 1e-05, 'momentum': 0.01}
     """
-    described = _describe(layer)
-    variables = nnx_variables(layer, described.kind)
-    arrays = {name: np.asarray(variable[...]) for name, variable in variables.items()}
     options = {"normalized_shape": normalized_shape, "zero_centered": zero_centered}
-    tensors, arguments = export_norm(described, arrays, options)
-    return {_key(prefix, name): tensor for name, tensor in tensors.items()}, arguments
+    parts = name_parts(_view_of_one(layer), _naming(prefix, options))
+    state_dict, arguments = export(parts, "baked")
+    (torch_kwargs,) = arguments.values()
+    return state_dict, torch_kwargs
 
 
-def _describe(layer: Any) -> Layer:
-    kind = kind_of(layer)
-    if kind is None or not isinstance(layer, Norm):
-        fix = " For other layers and whole models, use `load_torch_model`."
-        if kind in NORMS:
-            fix = " Upgrade an NNX layer with `normjax.nnx.convert`."
+def _view_of_one(layer: NormLayer) -> NnxView:
+    """The view of the norm itself, without any further variables that a subclass has."""
+    if not isinstance(layer, NormLayer):
+        kind = kinds.kind_of(layer)
+        fix = "For other layers and whole models, use `load_torch_model`."
+        if kind is not None and kind.role == "norm" and kind.torch is not None:
+            fix = "Upgrade an NNX layer with `normjax.nnx.convert`."
         raise TypeError(
             "`layer` must be a BatchNorm, LayerNorm, RMSNorm, GroupNorm or InstanceNorm of "
-            f"normjax.nnx, but is a {type(layer).__module__}.{type(layer).__name__}.{fix}"
+            f"normjax.nnx, but is a {type(layer).__module__}.{type(layer).__name__}. {fix}"
         )
-    described = describe_nnx(layer, kind)
-    check_arithmetic(described)
-    for variable in nnx_variables(layer, kind).values():
-        if variable.shape != (described.num_features,):
+    view = view_of(layer)
+    norm = view.layers[0]
+    check_arithmetic(norm)
+    for variable in norm.variables.values():
+        if variable.value.shape != (num_features(norm),):
             raise ValueError(
-                f"This layer has {described.num_features} features but a variable of shape "
-                f"{variable.shape}. For a stack of layers, use `load_torch_model`."
+                f"This layer has {num_features(norm)} features but a variable of shape "
+                f"{variable.value.shape}. For a stack of layers, use `load_torch_model`."
             )
-    return described
+    return NnxView([norm], [], view.setters)
 
 
-def _key(prefix: str, name: str) -> str:
+def _naming(prefix: str, options: Options) -> Naming:
     if not isinstance(prefix, str):
         raise TypeError(f"`prefix` must be a string such as 'layer1.0.bn1', but is {prefix!r}.")
-    separator = "." if prefix and not prefix.endswith(".") else ""
-    return prefix + separator + name
+    return Naming(rename=lambda _: prefix, stacked=(), per_layer={"": options}, for_norms={})
 
 
-def _check_keys(layer: Layer, keys: dict[str, str], tensors: Tensors) -> None:
-    variables = layer.shapes
-    present = {name for name, key in keys.items() if key in tensors.keys}
+def _check_keys(layer: Layer, part: NamedPart, present: list[str]) -> None:
+    """Other layers' keys are expected here, so each of this one's gets a closer look."""
+    keys = {name: part.names(name)[()].key for name in part.torch_names}
     for name, key in keys.items():
-        if name in variables and name not in present:
-            similar = difflib.get_close_matches(key, tensors.keys, cutoff=0.4)
-            if name in ("scale", "bias"):
+        if name in layer.variables and key not in present:
+            similar = difflib.get_close_matches(key, present, cutoff=0.4)
+            if name in layer.kind.parameters:
                 cause = f"If the PyTorch layer has none, build ours with `use_{name}=False`."
             else:
-                cause = untracked_message(layer) if "var" not in present else ""
+                cause = untracked_message(layer) if keys["var"] not in present else ""
             raise KeyError(
                 f"The state dict has no `{key}`; the nearest keys are {similar}. "
                 f"Check `prefix`. {cause}".strip()
             )
-        if name in present and name not in variables:
+        if key in present and name not in layer.variables:
             raise ValueError(no_place_message(layer, name, key))

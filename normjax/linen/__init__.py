@@ -8,6 +8,7 @@ from normjax.linen._diagnose import diagnose
 from normjax.linen._fold import fold_batch_norm, fold_report
 from normjax.linen._norms import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from normjax.linen._renorm import BatchRenorm
+from normjax.linen._restore import restore
 from normjax.linen._running import RunningNorm
 from normjax.linen._stateless import LocalResponseNorm, MeanStdNorm
 from normjax.linen._training import accumulate, freeze, recalibrate, unfreeze
@@ -35,5 +36,6 @@ __all__ = [
     "fold_report",
     "freeze",
     "recalibrate",
+    "restore",
     "unfreeze",
 ]

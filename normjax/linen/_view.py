@@ -90,11 +90,6 @@ def view_of(
     users_norms: tuple[type, ...] = (),
 ) -> LinenView:
     """All the layers, found by tracing `model.init`. With no variables, it has `init`'s shapes."""
-    if not isinstance(variables, Mapping | None):
-        raise TypeError(
-            "`variables` must be the mapping that `model.init` returns, but is a "
-            f"{type(variables).__name__}."
-        )
     traced_layers, shapes = trace_layers(model, args, kwargs, users_norms)
     variables = shapes if variables is None else variables
     stored = entries(variables)

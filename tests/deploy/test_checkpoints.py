@@ -154,12 +154,53 @@ def test_a_stack_in_a_stack():
 
 
 def test_gemmas_offsets():
-    model, state_dict = nnx.Dict(ln=make(layers.RMSNorm, 2)), {"ln.weight": np.zeros(2)}
+    model = nnx.Dict(ln=make(layers.RMSNorm, 2, epsilon=1e-6))
+    state_dict = {"ln.weight": np.zeros(2)}
     with pytest.warns(UserWarning, match="`ln.weight` lie near 0"):
         load_torch_model(model, state_dict)
     load_torch_model(model, state_dict, zero_centered=True)
     assert model.ln.scale[...].tolist() == [1, 1]
     np.testing.assert_equal(export_torch_model(model, zero_centered=True)[0], state_dict)
+
+
+def test_one_odd_weight_among_multipliers_is_not_taken_for_an_offset():
+    """SmolLM2's first norm is like this one."""
+    weights = [[0.03, -0.02], [0.2, 0.3], [0.3, 0.1]]
+    state_dict = {f"layers.{i}.weight": weight for i, weight in enumerate(weights)}
+    model = nnx.Sequential(*(make(layers.RMSNorm, 2) for _ in weights))
+    load_torch_model(model, state_dict, eps=1e-5)
+    interop.load_torch(model.layers[0], state_dict, "layers.0")
+
+
+@pytest.mark.parametrize("api", [layers, nnx])
+def test_the_users_epsilon_stays_and_defaults_change_with_one_warning(api):
+    model = nnx.Dict(passed=make(api.LayerNorm, 2, epsilon=1e-6))
+    model["a"], model["b"] = (make(api.LayerNorm, 2) for _ in range(2))
+    model["stack"] = nnx.vmap(lambda _: api.LayerNorm(2, rngs=nnx.Rngs(0)))(np.arange(1))
+    names = ("passed", "a", "b", "stack.0")
+    state_dict = {f"{name}.{each}": SQUARE[0] for name in names for each in ("weight", "bias")}
+    with pytest.warns(UserWarning, match="1e-06 to 1e-05 in `a`, `b`, `stack`") as caught:
+        load_torch_model(model, state_dict)
+    assert len(caught) == 1
+    assert [layer.epsilon for layer in model.values()] == [1e-6, 1e-5, 1e-5, 1e-5]
+    load_torch_model(model, state_dict, eps=0.5)
+    assert model.passed.epsilon == 0.5
+
+
+def test_linen_asks_for_no_other_epsilon_than_the_users():
+    x, state_dict = SQUARE[0], {"weight": SQUARE[0]}
+    shapes = jax.eval_shape(nn.RMSNorm().init, jax.random.key(0), x)
+    interop.load_torch_variables(nn.RMSNorm(epsilon=1e-6), shapes, state_dict, x)
+    with pytest.warns(UserWarning, match="epsilon=1.19"):
+        interop.load_torch_variables(nn.RMSNorm(), shapes, state_dict, x)
+
+
+def test_a_stack_along_a_later_axis_is_refused():
+    model = nnx.Dict(
+        h=nnx.vmap(lambda _: nnx.Linear(2, 2, rngs=nnx.Rngs(0)), out_axes=1)(np.ones(3))
+    )
+    with pytest.raises(ValueError, match="`h` is stacked along other than the first axes"):
+        export_torch_model(model)
 
 
 class Twins(nn.Module):
@@ -177,7 +218,7 @@ def test_linen_warns_of_settings_that_it_cannot_change():
     with pytest.warns(UserWarning, match="epsilon=1e-05 for `ln`"):
         variables, _ = interop.load_torch_variables(model, shapes, state_dict, x, eps=1e-5)
     np.testing.assert_array_equal(variables["params"]["b"]["kernel"], SQUARE.T)
-    with pytest.raises(ValueError, match="`variables` lacks params/a/"):
+    with pytest.raises(ValueError, match="`variables` lacks params.a."):
         interop.load_torch_variables(model, shapes["params"], state_dict, x)
     with pytest.raises(TypeError, match="load_torch_variables"):
         load_torch_model(model, state_dict)
@@ -188,6 +229,8 @@ def test_shards(tmp_path):
     index = interop.save_safetensors(FULL | {"fc.weight": SQUARE.T}, tmp_path, max_shard_bytes=16)
     shards = sorted(tmp_path.glob("*.safetensors"))
     assert len(shards) == 4 and len(list(tmp_path.iterdir())) == 5
+    (tmp_path / "usual").touch()
+    assert len({each.stat().st_mode for each in tmp_path.iterdir()}) == 1
     for source in (index, tmp_path):
         load_torch_model(model := net(), source)
         np.testing.assert_array_equal(model.fc.kernel[...], SQUARE)
@@ -215,13 +258,14 @@ def test_settings_survive_orbax(tmp_path):
 
     loaded, fresh = net(), net()
     load_torch_model(loaded, FULL, eps=1e-3)
+    layers.freeze(loaded)
     with orbax.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "run", contents(loaded))
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "run", contents(fresh))
     interop.restore_norm_settings(fresh, restored["norms"])
     assert (fresh.bn.epsilon, fresh.bn.momentum, fresh.bn.unbiased_moving_var) == (1e-3, 0.9, True)
-    assert nnx.graphdef(fresh) == nnx.graphdef(loaded)
+    assert fresh.bn.frozen and nnx.graphdef(fresh) == nnx.graphdef(loaded)
 
-    with pytest.raises(ValueError, match="the model lacks `bn: unbiased_moving_var`"):
+    with pytest.raises(ValueError, match="the model lacks `bn: frozen`, `bn: unbiased"):
         interop.restore_norm_settings(net(bn=make(nnx.BatchNorm, 2)), restored["norms"])

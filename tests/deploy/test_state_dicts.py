@@ -88,13 +88,12 @@ def test_zero_centered_weights(ours, theirs):
         ({"zero_centered": True}, [0, 0, 0, 0], "zero_centered=True"),
         ({"zero_centered": True}, [0.2, 0.1, 0.3, 2], "zero_centered=True"),
         ({}, [0.1, -0.1, 0.2, 0], "zero_centered=True"),
-        ({"epsilon": 1e-5}, [1, 1, 1, 1], "`epsilon=1e-05` with 1.19e-07.*pass `eps=1e-05`"),
         ({"zero_centered": True}, [0.9, 1, 1, 1.2], None),
         ({}, [0.03, 0.01, 0.002, 0.1], None),
     ],
 )
 def test_likely_mistakes_get_a_warning(options, weight, message, recwarn):
-    load_torch(make(layers.RMSNorm, **options), {"weight": weight})
+    load_torch(make(layers.RMSNorm, **options), {"weight": weight}, eps=1e-6)
     warned = [str(each.message) for each in recwarn if each.category is UserWarning]
     assert [bool(re.search(message, text)) for text in warned] == [True] * bool(message)
 
@@ -102,6 +101,22 @@ def test_likely_mistakes_get_a_warning(options, weight, message, recwarn):
 def test_a_replaced_momentum_gets_a_warning():
     with pytest.warns(UserWarning, match="pass `momentum=0.2`"):
         load_torch(make(momentum=0.8), FULL, "bn")
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_users_epsilon_stays_and_a_default_changes_with_a_warning():
+    passed, default = make(layers.LayerNorm, epsilon=1e-6), make(layers.LayerNorm)
+    load_torch(passed, AFFINE, "bn")
+    with pytest.warns(UserWarning, match="from 1e-06 to 1e-05 in `LayerNorm`"):
+        load_torch(default, AFFINE, "bn")
+    assert (passed.epsilon, default.epsilon) == (1e-6, 1e-5)
+
+
+def test_float8_files_are_refused_with_the_reason(tmp_path):
+    path = tmp_path / "model.safetensors"
+    safetensors.save_file(FULL | {"bn.bias": np.ones(4, jnp.float8_e4m3fn)}, path)
+    with pytest.raises(ValueError, match=r"`bn.bias` is stored as float8 .* unquantized"):
+        load_torch(make(), path, "bn")
 
 
 def test_bad_files_are_named(tmp_path):

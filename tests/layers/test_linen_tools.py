@@ -7,6 +7,7 @@ import safetensors.numpy
 from flax import linen as nn
 from flax import serialization
 from flax.core import FrozenDict
+from flax.training.train_state import TrainState
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 import normjax.linen
@@ -75,6 +76,25 @@ def test_freeze_and_the_pool_survive_a_checkpoint(variables, tmp_path):
         unflatten_dict(safetensors.numpy.load(flat), sep="."),
     ):
         assert means(train(Parallel(), loaded, TWO_BATCHES[1])[1]) == [0, 6, 6]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_restore_takes_the_mark_and_the_pool_from_the_checkpoint(variables):
+    def holder(variables):
+        stats = FrozenDict(variables["batch_stats"])
+        return [TrainState(0, None, variables["params"], None, ()), {"stats": stats}]
+
+    state = normjax.linen.accumulate(normjax.linen.freeze(variables, "a"), 2)
+    _, state = train(Parallel(), state, TWO_BATCHES[0])
+    restored = normjax.linen.restore(variables, serialization.to_bytes(state))
+    assert means(train(Parallel(), restored, TWO_BATCHES[1])[1]) == [0, 6, 6]
+    saved = serialization.to_bytes(holder(state))
+    assert_same(normjax.linen.restore(holder(variables), saved), holder(state))
+
+    with pytest.warns(UserWarning, match="drops the target's `batch_stats.a.frozen`"):
+        assert_same(normjax.linen.restore(state, variables), variables)
+    with pytest.raises(TypeError, match="For a file"):
+        normjax.linen.restore(variables, "checkpoint.msgpack")
 
 
 def test_checkpoints_with_the_mark_of_version_1_load(variables, tmp_path):

@@ -4,8 +4,14 @@ import pickle
 from pathlib import Path
 
 import flax
+import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
+from flax import nnx
+
+import normjax.nnx
+from normjax import interop
 
 pytestmark = pytest.mark.skipif(
     flax.__version__ != "0.12.8", reason="a pickle of Flax's classes needs the Flax that wrote it"
@@ -38,3 +44,28 @@ def test_a_diagnosis():
     assert diagnosis.layers
     assert "layers.3" in text
     assert "layers.3" in str(diagnosis)
+
+
+def part_of_the_model(start, stop):
+    return nnx.Sequential(*pickle.loads(STORED["nnx"]["layers"][0]).layers[start:stop])
+
+
+def test_an_export_with_flaxs_own_paths_to_the_wrappers_variables():
+    model = jax.tree.map(np.zeros_like, part_of_the_model(0, 2))
+    report = interop.load_torch_model(model, STORED["wrappers"]["state_dict"])
+    assert "layers.0.scales.('kernel',)" in report.loaded
+    np.testing.assert_allclose(model(STORED["x"]), STORED["wrappers"]["y"], atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Sharding info")
+def test_settings_without_frozen(tmp_path):
+    model = part_of_the_model(3, 7)
+    model.layers[0].epsilon = 0.5
+    normjax.nnx.freeze(model)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", STORED["settings"])
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "run", interop.norm_settings(model, version=1))
+    interop.restore_norm_settings(model, restored)
+    assert interop.norm_settings(model, version=1) == STORED["settings"]
+    assert model.layers[0].frozen
