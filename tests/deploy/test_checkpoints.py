@@ -218,7 +218,7 @@ def test_linen_warns_of_settings_that_it_cannot_change():
     with pytest.warns(UserWarning, match="epsilon=1e-05 for `ln`"):
         variables, _ = interop.load_torch_variables(model, shapes, state_dict, x, eps=1e-5)
     np.testing.assert_array_equal(variables["params"]["b"]["kernel"], SQUARE.T)
-    with pytest.raises(ValueError, match="`variables` lacks params.a."):
+    with pytest.raises(ValueError, match=r"`variables` lacks params\.a\."):
         interop.load_torch_variables(model, shapes["params"], state_dict, x)
     with pytest.raises(TypeError, match="load_torch_variables"):
         load_torch_model(model, state_dict)

@@ -58,7 +58,7 @@ def test_tools_refuse_what_they_cannot_control(tool):
         pass
 
     model = nnx.Sequential(batch_norm(nnx), Mine(1, rngs=nnx.Rngs(0)))
-    with pytest.raises(TypeError, match="'layers.1' is a Mine"):
+    with pytest.raises(TypeError, match=r"'layers.1' is a Mine"):
         tool(model)
     assert type(model.layers[0]) is nnx.BatchNorm
     with pytest.raises(TypeError, match="Expected an NNX module"):

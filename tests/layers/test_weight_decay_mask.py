@@ -120,7 +120,7 @@ def test_linen_under_lifted_transformations():
 
 def test_bad_arguments():
     model = nnx.eval_shape(Model)
-    with pytest.raises(ValueError, match="no parameter 'other.kernel'"):
+    with pytest.raises(ValueError, match=r"no parameter 'other.kernel'"):
         weight_decay_mask(model)({"other": {"kernel": 1.0}})
     with pytest.raises(TypeError, match="Parameters alone"):
         weight_decay_mask(nnx.state(model))
