@@ -7,7 +7,6 @@ forward mode and higher derivatives come from differentiating the XLA back end.
 
 import functools
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,7 +16,7 @@ from normjax._backends import registry, xla
 from normjax._core import array_types, batching, fusion, lowering
 from normjax._core.plain import is_plain
 from normjax._jax import interfaces
-from normjax._jax.primitives import Lowered, Operation, Tree
+from normjax._jax.primitives import Lowered, Operation, jvp_along, jvp_rule_from
 from normjax._problem import steps
 from normjax._problem.operands import (
     OPERANDS,
@@ -122,7 +121,7 @@ def _plain_tangent(
         results = _plain_forward(operands, problem=problem)
         return results._replace(total=operands.x if has_total else None)
 
-    return _jvp(plain, (operands,), (dots,))[1]
+    return jvp_along(plain, (operands,), (dots,))[1]
 
 
 def _tangent_transpose(
@@ -189,24 +188,6 @@ def _prune_backward(used: Gradients, _: Any, **static: Any) -> dict[str, Any]:
     return static | {"wanted": frozenset(name for name in used if used[name])}
 
 
-def _jvp(function: Callable[..., Tree], args: Tree, tangents: Tree) -> tuple[Tree, Tree]:
-    """`jax.jvp` along the leaves of `args` whose tangent is not None."""
-    leaves, tree = jax.tree.flatten(args)
-    dots = dict(jax.tree.leaves_with_path(tangents))
-    paths = [path for path, _ in jax.tree.leaves_with_path(args)]
-    moving = {index: dots[path] for index, path in enumerate(paths) if path in dots}
-
-    def of_moving(values: dict[int, jax.Array]) -> Tree:
-        moved = [values.get(index, leaf) for index, leaf in enumerate(leaves)]
-        return function(*jax.tree.unflatten(tree, moved))
-
-    return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
-
-
-def _jvp_rule_from(plain: Callable[..., Tree]) -> Callable[..., tuple[Tree, Tree]]:
-    return lambda args, tangents, **static: _jvp(functools.partial(plain, **static), args, tangents)
-
-
 def _add(a: Any, b: Any) -> Any:
     return b if a is None else a if b is None else a + b
 
@@ -235,7 +216,7 @@ def _define_rules() -> None:
     _forward.define_lowering(functools.partial(lowering.lower, fusion.forward))
 
     _tangent.define(_plain_tangent)
-    _tangent.define_jvp(_jvp_rule_from(_plain_tangent))
+    _tangent.define_jvp(jvp_rule_from(_plain_tangent))
     _tangent.define_transpose(_tangent_transpose)
     _tangent.define_batching(functools.partial(batching.by_vmap, _plain_tangent))
     _tangent.define_lowering(
@@ -243,7 +224,7 @@ def _define_rules() -> None:
     )
 
     _backward.define(_plain_backward)
-    _backward.define_jvp(_jvp_rule_from(_plain_backward))
+    _backward.define_jvp(jvp_rule_from(_plain_backward))
     _backward.define_transpose(_backward_transpose)
     _backward.define_batching(functools.partial(batching.backward, _backward, _plain_backward))
     _backward.define_pruning(_prune_backward)

@@ -1,7 +1,9 @@
 """What an equation says beyond its arithmetic: where it came from, and what a call stands for."""
 
+import contextlib
 import functools
-import re
+import os
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
@@ -9,12 +11,12 @@ from typing import Any
 
 import jax
 
-from normjax._jax.programs import Equation, bodies, interface, opened, walk
+from normjax._jax.programs import Equation, Program, bodies, interface, opened, walk
 
 # An equation, after the calls that it lies within, outermost first.
 Trail = Sequence[Equation]
 
-_LIBRARY = re.compile(r"[\\/](jax|flax|equinox|haiku|keras)[\\/]|[\\/]normjax[\\/](_|nnx|linen)")
+_LAYER_LIBRARIES = ("flax", "equinox", "haiku", "keras")
 _NEEDED = {
     "jax.extend.core": ("Jaxpr", "Literal", "Primitive.get_bind_params", "JaxprEqn.source_info"),
     "jax.extend.source_info_util": ("user_context", "current_name_stack", "SourceInfo.name_stack"),
@@ -54,16 +56,37 @@ def _names(trail: Trail) -> list[Any]:
 
 def source_line(trail: Trail) -> str:
     """`file:line` of the innermost code that is not a library's of layers."""
+    libraries = (*_folders(_LAYER_LIBRARIES), *_own_folders(), contextlib.__file__)
     found = "unknown"
     for equation in trail:
-        frames = getattr(equation.source_info.traceback, "frames", ())
-        own = (each for each in frames if not _LIBRARY.search(each.file_name))
-        if frame := next((each for each in own if "contextlib" not in each.file_name), None):
-            found = f"{frame.file_name}:{frame.line_num}"
+        for frame in getattr(equation.source_info.traceback, "frames", ()):
+            if not frame.file_name.startswith(libraries):
+                found = f"{frame.file_name}:{frame.line_num}"
+                break
         # JAX traces a library's jitted function once, so its lines tell of its first caller.
-        if equation.primitive.name == "jit" and _LIBRARY.search(_defined_at(*bodies(equation))):
+        if equation.primitive.name == "jit" and _is_defined_in(*bodies(equation), libraries):
             break
     return found
+
+
+def is_from_jax_or_normjax(function: Program) -> bool:
+    return _is_defined_in(function, _own_folders())
+
+
+def _own_folders() -> tuple[str, ...]:
+    """How the paths of JAX's files begin, and those of normjax's functions and layers."""
+    (normjax,) = _folders(["normjax"])
+    return *_folders(["jax"]), normjax + "_", normjax + "nnx", normjax + "linen"
+
+
+def _folders(packages: Sequence[str]) -> list[str]:
+    """Where these packages lie. A user's folder may have the same name as one of them."""
+    files = [getattr(sys.modules.get(name), "__file__", None) for name in packages]
+    return [os.path.dirname(file) + os.sep for file in files if file]
+
+
+def _is_defined_in(function: Program, folders: tuple[str, ...]) -> bool:
+    return _defined_at(function).partition(" at ")[2].startswith(folders)
 
 
 def _defined_at(function: Any) -> str:

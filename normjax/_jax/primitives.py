@@ -118,7 +118,7 @@ class Operation:
         """`rule(axis, args, positions, **static)` returns the results and the axis' positions."""
 
         def flat_rule(data: Any, leaves: Any, positions: Any, *, tree: Any, **static: Any) -> Any:
-            names = getattr(static["problem"], "axis_names", ())
+            names = getattr(static.get("problem"), "axis_names", ())
             if all(position is None for position in positions) and data.name not in names:
                 flat = self.primitive.bind(*leaves, tree=tree, **static)
                 return flat, [None] * len(flat)
@@ -160,6 +160,20 @@ class Operation:
 
         private.dce_rules[self.primitive] = flat_rule
 
+    def define_expansion(self, eager: Callable[..., Tree], compiled: Callable[..., Tree]) -> None:
+        """For an operation that is no more than a call of these functions, as its mode asks."""
+
+        def flat(function: Callable[..., Tree], *leaves: Any, tree: Any, **static: Any) -> Any:
+            with precision.enough_for(leaves):
+                return jax.tree.leaves(function(*tree.unflatten(leaves), **static))
+
+        def lower(ctx: Any, *values: Any, **static: Any) -> Any:
+            with precision.enough_for(ctx.avals_in):
+                return private.lower_fun(functools.partial(flat, compiled, **static))(ctx, *values)
+
+        self.primitive.def_impl(functools.partial(flat, eager))
+        private.register_lowering(self.primitive, lower)
+
     def define_lowering(self, rule: Callable[..., Lowered]) -> None:
         """`rule(target, *types, **static)` is called once the platform and devices are known."""
 
@@ -191,6 +205,29 @@ class Operation:
                 return private.lower_fun(flat)(ctx.replace(avals_in=types), *values)
 
         private.register_lowering(self.primitive, lower)
+
+
+def jvp_along(function: Callable[..., Tree], args: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+    """`jax.jvp` along the leaves of `args` whose tangent is not None."""
+    leaves, tree = jax.tree.flatten(args)
+    dots = dict(jax.tree.leaves_with_path(tangents))
+    paths = [path for path, _ in jax.tree.leaves_with_path(args)]
+    moving = {index: dots[path] for index, path in enumerate(paths) if path in dots}
+
+    def of_moving(values: dict[int, jax.Array]) -> Tree:
+        moved = [values.get(index, leaf) for index, leaf in enumerate(leaves)]
+        return function(*jax.tree.unflatten(tree, moved))
+
+    return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
+
+
+def jvp_rule_from(plain: Callable[..., Tree]) -> Callable[..., tuple[Tree, Tree]]:
+    """A rule for `Operation.define_jvp` that differentiates the operation's plain form."""
+
+    def rule(args: Tree, tangents: Tree, **static: Any) -> tuple[Tree, Tree]:
+        return jvp_along(functools.partial(plain, **static), args, tangents)
+
+    return rule
 
 
 def automatic_mesh() -> AbstractContextManager[Any]:

@@ -3,13 +3,15 @@
 import functools
 import itertools
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 
 Program = Any  # a jaxpr, closed or not
 Equation = Any
+T = TypeVar("T")
 
 # The primitives that call other programs, as `name_of` names them.
 # These run one body once, on their own operands, and give its results.
@@ -38,7 +40,7 @@ def interface(name: str) -> Any:
 
 @functools.cache
 def _core() -> Any:
-    for name in ("Jaxpr", "Literal", "Primitive.get_bind_params"):
+    for name in ("Jaxpr", "jaxpr_as_fun", "Literal", "Primitive.get_bind_params"):
         interface(f"jax.extend.core:{name}")
     return interface("jax.extend.core")
 
@@ -111,6 +113,12 @@ def bind(equation: Equation, inputs: Sequence[Any], **changes: Any) -> list[Any]
     return list(outputs) if primitive.multiple_results else [outputs]
 
 
+def run(program: Program, inputs: Sequence[Any]) -> list[Any]:
+    """Runs a program as it is. Its equations keep their source lines and scopes."""
+    closed = program if hasattr(program, "consts") else _core().ClosedJaxpr(program, ())
+    return _core().jaxpr_as_fun(closed)(*inputs)
+
+
 def enter(
     equation: Equation,
     inputs: Sequence[Any],
@@ -119,22 +127,71 @@ def enter(
     **changes: Any,
 ) -> list[Any]:
     """`bind`, with `run(body, inputs)` in place of each body, whose inputs `retype` may widen."""
-    name, p = equation.primitive.name, equation.params
-    # These two take no body with constants of its own, so their public forms must trace it.
-    if name == "remat2" and not p["differentiated"]:
-        remat = functools.partial(jax.checkpoint, prevent_cse=p["prevent_cse"], policy=p["policy"])
-        return remat(lambda *xs: run(p["jaxpr"], xs))(*inputs)
-    if name == "shard_map":
-        same = {key: p[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
-        mapped = jax.shard_map(axis_names=p["newly_manual_axes"], **same)
-        return list(mapped(lambda *xs: tuple(run(p["jaxpr"], xs)))(*inputs))
+    # In its public form, a checkpoint's body may close over tracers.
+    is_checkpoint = name_of(equation) == "remat2" and not equation.params["differentiated"]
+    if is_checkpoint or name_of(equation) in _TRACED_IN_PLACE:
+        (body,) = bodies(equation)
+        return list(_in_public_form(equation, lambda *xs: tuple(run(body, xs)))(*inputs))
 
-    def trace(body: Program) -> Program:
-        types = [retype(variable.aval) for variable in opened(body).invars]
-        traced = jax.make_jaxpr(lambda *xs: run(body, xs))(*types)
-        return traced if hasattr(body, "consts") else traced.jaxpr
+    def new_body(body: Program) -> Program:
+        return traced_like(body, lambda *xs: run(body, xs), retype)
 
-    changes |= {key: trace(value) for key, value in p.items() if _is_program(value)}
-    if "branches" in p:
-        changes["branches"] = tuple(map(trace, p["branches"]))
+    return bind_with_bodies(equation, inputs, new_body, **changes)
+
+
+def bind_with_bodies(
+    equation: Equation,
+    inputs: Sequence[Any],
+    new_body: Callable[[Program], Program],
+    **changes: Any,
+) -> list[Any]:
+    """`bind`, with `new_body(body)` in place of each body."""
+    if name_of(equation) in _TRACED_IN_PLACE:
+        return enter(equation, inputs, lambda body, xs: run(new_body(body), xs))
+    for key, value in equation.params.items():
+        if _is_program(value):
+            changes[key] = new_body(value)
+        elif key == "branches":
+            changes[key] = tuple(new_body(branch) for branch in value)
     return bind(equation, inputs, **changes)
+
+
+def traced_like(
+    body: Program,
+    function: Callable[..., Sequence[Any]],
+    retype: Callable[[Any], Any] = lambda aval: aval,
+) -> Program:
+    """A function of a body's inputs, as a program that can take that body's place."""
+    types = [retype(variable.aval) for variable in opened(body).invars]
+    traced = jax.make_jaxpr(function)(*types)
+    if traced.consts and not getattr(body, "consts", ()):
+        # Most primitives refuse a body with constants of its own. A `jit` inside may have them.
+        with_constants = traced
+        traced = jax.make_jaxpr(jax.jit(lambda *xs: run(with_constants, xs)))(*types)
+    return traced if hasattr(body, "consts") else traced.jaxpr
+
+
+# One's body can be traced only within it, and the other keeps its body in no parameter.
+_TRACED_IN_PLACE = ("shard_map", "remat3")
+
+
+def _in_public_form(equation: Equation, body: Callable[..., Any]) -> Callable[..., Any]:
+    own = parameters(equation)
+    if name_of(equation) != "shard_map":
+        return jax.checkpoint(body, prevent_cse=own.get("prevent_cse", True), policy=own["policy"])
+    options = {key: own[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
+    return jax.shard_map(body, axis_names=own["newly_manual_axes"], **options)
+
+
+def cached_by_program(function: Callable[..., T]) -> Callable[..., T]:
+    """Keeps results for as long as the first argument lives. They must not refer to it."""
+    caches: weakref.WeakKeyDictionary[Program, dict[Any, T]] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(function)
+    def cached(program: Program, *key: Hashable) -> T:
+        cache = caches.setdefault(program, {})
+        if key not in cache:
+            cache[key] = function(program, *key)
+        return cache[key]
+
+    return cached

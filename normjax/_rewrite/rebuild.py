@@ -1,112 +1,183 @@
-"""Traces a program again, with its norms as normjax's, and notes what it met."""
+"""Runs a program with its norms as normjax's, and notes what it met."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from normjax._jax import equations, programs
-from normjax._jax.programs import Equation, Program
-from normjax._problem.problems import Norm
-from normjax._rewrite.emit import emit
-from normjax._sites import roots
+import jax
+import jax.numpy as jnp
+
+from normjax._core.plain import is_plain
+from normjax._jax import equations, precision, programs
+from normjax._jax.equations import Trail
+from normjax._jax.programs import Program
+from normjax._rewrite.emit import Emitted
+from normjax._rewrite.recompute import products_without_keeping
+from normjax._sites import reasons, roots
 from normjax._sites.absorb import absorb
-from normjax._sites.algebra import ARITHMETIC
+from normjax._sites.elementwise import ARITHMETIC
 from normjax._sites.graph import BROADCAST, CAST, Graph, Node, Value
-from normjax._sites.recognize import NO_STATISTIC, NearMiss, check_shape, recognize
-from normjax._sites.sites import OWN_CALL, Site, of_own_call
+from normjax._sites.readers import Readers, group_readers, products_reading
+from normjax._sites.search import may_hold_norm, search
+from normjax._sites.sites import Site
 
-DIFFERENTIATED = "it is already differentiated: rewrite the function, then differentiate that"
-_ENTERED = ("jit", "scan", "while", "cond", "remat2", "shard_map")
 _REARRANGING = (CAST, BROADCAST, "reshape", "squeeze", "transpose", "pvary", "copy", "slice")
 
-Trail = tuple[Equation, ...]
-Origins = Sequence[int | None]  # for each of a body's inputs, the outermost input that it is
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    implementation: str | None = None
+    recompute: bool = False
+
+
+class Finding(NamedTuple):
+    calls: Trail  # those that the site's program lies within
+    site: Site
+    weights: frozenset[int]  # the outermost inputs that are its scale and bias
+    products: list[Node]  # those that read its result
+    bytes_saved: int  # by recomputing that result
 
 
 @dataclasses.dataclass
-class Rebuilder:
-    implementation: str | None = None
-    # Each site, with the outermost inputs that are its scale and bias.
-    found: list[tuple[Trail, Site, set[int]]] = dataclasses.field(default_factory=list)
+class Notes:
+    found: list[Finding] = dataclasses.field(default_factory=list)
     skipped: list[tuple[Trail, str]] = dataclasses.field(default_factory=list)
 
-    def run(
-        self, program: Program, inputs: Sequence[Any], origins: Origins, calls: Trail = ()
-    ) -> list[Any]:
-        graph = Graph(program)
-        absorb(graph, self._sites(graph, calls))
-        origin_of = dict(zip(graph.inputs, origins, strict=True))
-        arrays = graph.given | dict(zip(graph.inputs, inputs, strict=True))
-        for step in graph.schedule():
-            if isinstance(step, Site):
-                with equations.as_at(step.node.trail), step.node.equation.ctx.manager:
-                    arrays |= emit(step, arrays, self.implementation)
-                affine = step.inputs_of("scale") + step.inputs_of("bias")
-                weights = {i for each in affine if (i := _origin(each, origin_of)) is not None}
-                self.found.append((calls + step.node.trail, step, weights))
-            elif isinstance(step, Node):
-                with equations.as_at(step.trail):
-                    results = self._bind(step, [arrays[v] for v in step.operands], origin_of, calls)
-                pairs = zip(step.outputs, results, strict=True)
-                arrays.update(pair for pair in pairs if pair[0].replacement is None)
-        return [arrays[each] for each in graph.outputs]
 
-    def _sites(self, graph: Graph, calls: Trail) -> list[Site]:
-        sites: dict[Value, Site] = {}
-        for node in graph.refresh():
-            assert isinstance(node, Node)
-            own = node.name == OWN_CALL and isinstance(node.params["problem"], Norm)
-            if not (own or roots.divides(node)):
-                continue
-            try:
-                if own:
-                    check_shape(node.operands[0])
-                found = [of_own_call(node)] if own else recognize(node)
-                if equations.is_differentiated(calls + node.trail):
-                    raise NearMiss(DIFFERENTIATED)
-                sites |= {site.y: site for site in found}
-            except NearMiss as miss:
-                self.skipped.append((calls + node.trail, miss.reason))
-        return list(sites.values())
+def run(
+    program: Program,
+    inputs: Sequence[Any],
+    settings: Settings,
+    *,
+    is_body: bool = False,
+    differentiated: bool = False,
+) -> tuple[list[Any], Notes]:
+    found = search(program, is_body=is_body, differentiated=differentiated)
+    graph = found.graph
+    absorb(graph, found.sites)
+    graph.refresh()
+    products = {site: products_reading(site) for site in found.sites}
+    groups = group_readers(graph, found.sites) if settings.recompute else {}
 
-    def _bind(
-        self, node: Node, inputs: list[Any], origin_of: dict[Value, Any], calls: Trail
-    ) -> list[Any]:
-        bodies = programs.bodies(node.equation)
-        names = {each.primitive.name for body in bodies for each in programs.walk(body)}
-        if not names & {*roots.ROOTS, OWN_CALL}:
-            return programs.bind(node.equation, inputs)
-        calls += node.trail
-        if node.name not in _ENTERED:
-            for body in bodies:
-                self._note_sealed(body, calls, node.name.removesuffix("_call"))
-            return programs.bind(node.equation, inputs)
-
-        def run(body: Program, inputs: Sequence[Any]) -> list[Any]:
-            origins = [_origin(each, origin_of) for each in node.operands]
-            if body is node.params.get("cond_jaxpr"):
-                origins = [None] * len(origins)
-            return self.run(body, inputs, origins[len(origins) - len(inputs) :], calls)
-
-        return programs.enter(node.equation, inputs, run)
-
-    def _note_sealed(self, body: Program, calls: Trail, name: str) -> None:
-        for node in Graph(body).refresh():
-            assert isinstance(node, Node)
-            if roots.divides(node):
-                reason = f"it is inside a {name}, whose rules are its author's"
-                self.skipped.append(
-                    (calls + node.trail, reason if roots.squared(node) else NO_STATISTIC)
-                )
-            for inner in programs.bodies(node.equation):
-                self._note_sealed(inner, calls + node.trail, name)
+    notes = Notes(skipped=[(node.trail, reason) for node, reason in found.skipped])
+    arrays = graph.given | dict(zip(graph.inputs, inputs, strict=True))
+    emitted: dict[Site, Emitted] = {}
+    for producer in graph.schedule():
+        if isinstance(producer, Site):
+            site, node = producer, producer.node
+            is_recomputed = site in groups
+            with equations.as_at(node.trail), node.equation.ctx.manager, _precision_for(site):
+                emitted[site] = Emitted(site, arrays, settings.implementation, is_recomputed)
+            arrays |= emitted[site].values
+            weights = _inputs_behind(graph, site.inputs_of("scale") + site.inputs_of("bias"))
+            saved = groups[site].bytes_kept if is_recomputed else 0
+            notes.found.append(Finding((), site, weights, products[site], saved))
+        elif isinstance(producer, Readers):
+            norm = emitted[producer.site]
+            with _precision_for(producer.site):
+                arrays |= products_without_keeping(producer, arrays, norm.held, norm.remaker())
+        elif isinstance(producer, Node):
+            operands = [arrays[each] for each in producer.operands]
+            types = [each.aval for each in (*producer.operands, *producer.outputs)]
+            with equations.as_at(producer.trail), precision.enough_for(types):
+                if producer.name == "mul":
+                    results = _multiply(producer, arrays)
+                else:
+                    results = _bind(graph, producer, operands, settings, differentiated, notes)
+            for value, result in zip(producer.outputs, results, strict=True):
+                if value.replacement is None:
+                    arrays[value] = result
+    return [arrays[each] for each in graph.outputs], notes
 
 
-def _origin(value: Value, origin_of: dict[Value, int | None]) -> int | None:
-    """The one outermost input that the value is an elementwise function of, as `1 + weight` is."""
-    while value not in origin_of:
-        unknown = [each for each in value.operands if each.constant is None]
-        if value.operation not in (*ARITHMETIC, *_REARRANGING, "exp") or len(unknown) != 1:
-            return None
-        (value,) = unknown
-    return origin_of[value]
+def _precision_for(site: Site) -> Any:
+    return precision.enough_for([site.problem, site.y, *site.inputs])
+
+
+def _multiply(node: Node, arrays: Mapping[Value, Any]) -> list[Any]:
+    """Outside jit, `x * mask` is compiled with its cast, and XLA then reads NaN * False as 0."""
+    result = node.outputs[0]
+    for x, factor in (node.operands, node.operands[::-1]):
+        is_mask = factor.operation == CAST and factor.operands[0].dtype == bool
+        if is_mask and x.aval == result.aval and not isinstance(arrays[x], jax.core.Tracer):
+            return [jnp.multiply(arrays[x], arrays[factor.operands[0]])]
+    return programs.bind(node.equation, [arrays[each] for each in node.operands])
+
+
+def _bind(
+    graph: Graph,
+    node: Node,
+    operands: list[Any],
+    settings: Settings,
+    differentiated: bool,
+    notes: Notes,
+) -> list[Any]:
+    """Runs one node, with its bodies rewritten."""
+    if not may_hold_norm(node.equation):
+        return programs.bind(node.equation, operands)
+    if node.name not in programs.CALLS | programs.CONTROL:
+        for body in programs.bodies(node.equation):
+            notes.skipped += _sealed(body, node.trail, node.name.removesuffix("_call"))
+        return programs.bind(node.equation, operands)
+
+    differentiated = differentiated or equations.is_differentiated(node.trail)
+
+    def rewritten(body: Program) -> Program:
+        new_body, inner = _rewritten_body(body, settings, differentiated, is_plain())
+        # A body's inputs are the last of the operands. A loop's condition has others.
+        count = len(programs.opened(body).invars)
+        is_condition = body is node.params.get("cond_jaxpr")
+        given = node.operands[len(node.operands) - count :]
+        for finding in inner.found:
+            weights = [] if is_condition else [given[each] for each in finding.weights]
+            calls = (*node.trail, *finding.calls)
+            notes.found.append(
+                finding._replace(calls=calls, weights=_inputs_behind(graph, weights))
+            )
+        notes.skipped += [((*node.trail, *trail), reason) for trail, reason in inner.skipped]
+        return new_body if inner.found else body
+
+    return programs.bind_with_bodies(node.equation, operands, rewritten)
+
+
+@programs.cached_by_program
+def _rewritten_body(
+    body: Program, settings: Settings, differentiated: bool, plain: bool
+) -> tuple[Program, Notes]:
+    """JAX traces a block once, however often it is called, and compiles each new program anew."""
+    noted = []
+
+    def rewritten(*inputs: Any) -> list[Any]:
+        outputs, notes = run(body, inputs, settings, is_body=True, differentiated=differentiated)
+        noted.append(notes)
+        return outputs
+
+    return programs.traced_like(body, rewritten), noted[0]
+
+
+def _sealed(body: Program, calls: Trail, name: str) -> list[tuple[Trail, str]]:
+    """What resembles a norm in a body that must stay as it is."""
+    skipped: list[tuple[Trail, str]] = []
+    for node in Graph(body).refresh():
+        assert isinstance(node, Node)
+        trail = (*calls, *node.trail)
+        if roots.divides(node):
+            reason = f"it is inside a {name}, whose rules are its author's"
+            skipped.append((trail, reason if roots.has_sum(node) else reasons.NO_STATISTIC))
+        for inner in programs.bodies(node.equation):
+            skipped += _sealed(inner, trail, name)
+    return skipped
+
+
+def _inputs_behind(graph: Graph, values: Sequence[Value]) -> frozenset[int]:
+    """The inputs that the values are elementwise functions of, as `1 + weight` is of a weight."""
+    found = set()
+    for value in values:
+        while value.operation in (*ARITHMETIC, *_REARRANGING, "exp"):
+            unknown = [each for each in value.operands if each.constant is None]
+            if len(unknown) != 1:
+                break
+            (value,) = unknown
+        if value in graph.positions:
+            found.add(graph.positions[value])
+    return frozenset(found)

@@ -5,13 +5,15 @@ import os
 from collections.abc import Hashable, Sequence
 
 from jax.tree_util import KeyPath
+from rich import filesize
 
 from normjax._jax import equations
-from normjax._rewrite.rebuild import Rebuilder, Trail
+from normjax._rewrite.rebuild import Finding, Notes
 from normjax._sites.sites import Site
 
 _STEP_NAMES = {
     "gate_before": "gate_first",
+    "jax_relu": "relu",
     "rounding": "round_before_scale",
     "modulation_scale": "modulation",
     "modulation_shift": "modulation",
@@ -33,14 +35,21 @@ class Found:
     hand_written: bool  # or else it is a call of normjax's
     # The key paths of the arguments that are its scale and bias, from a position or keyword on.
     weights: tuple[KeyPath, ...]
+    readers: tuple[str, ...] = ()  # file:line of each product or convolution that reads its result
+    bytes_saved: int = 0  # by `recompute=True`, each time that it runs
 
     def __str__(self) -> str:
         epsilon = "traced" if self.epsilon is None else f"{self.epsilon:.3g}"
-        return (
+        text = (
             f"{_place(self.source, self.scope)}: {self.kind} norm over axes "
             f"{(*self.axes, *self.axis_names)} of {self.shape}, epsilon {epsilon}"
-            f"{', with ' * bool(self.steps)}{', '.join(self.steps)}"
         )
+        if self.steps:
+            text += f", with {', '.join(self.steps)}"
+        if self.readers:
+            saved = filesize.decimal(self.bytes_saved) if self.bytes_saved else "nothing"
+            text += f"; read by {_count(len(self.readers), 'product')}, recompute saves {saved}"
+        return text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,40 +72,43 @@ class Report:
     skipped: tuple[Skipped, ...]
 
     def __repr__(self) -> str:
-        lines = [f"Found {len(self.found)} norm{'s' * (len(self.found) != 1)}."]
+        lines = [f"Found {_count(len(self.found), 'norm')}."]
         lines += [f"  {each}" for each in self.found]
         if self.skipped:
             lines += [f"Left {len(self.skipped)} alone.", *(f"  {each}" for each in self.skipped)]
         return "\n".join(lines)
 
 
-def report(rebuilt: Rebuilder, paths: Sequence[Sequence[KeyPath]]) -> Report:
+def report(notes: Notes, paths: Sequence[Sequence[KeyPath]]) -> Report:
     """`paths` says where each of the program's inputs lies among the arguments."""
-    skipped = (
-        Skipped(equations.source_line(trail), equations.scope(trail), reason)
-        for trail, reason in rebuilt.skipped
-    )
-    found = (
-        _found(trail, site, tuple(path for each in sorted(inputs) for path in paths[each]))
-        for trail, site, inputs in rebuilt.found
-    )
-    return Report(tuple(found), tuple(skipped))
+    skipped = []
+    for trail, reason in notes.skipped:
+        skipped.append(Skipped(equations.source_line(trail), equations.scope(trail), reason))
+    return Report(tuple(_found(each, paths) for each in notes.found), tuple(skipped))
 
 
-def _found(trail: Trail, site: Site, weights: tuple[KeyPath, ...]) -> Found:
-    epsilon = site.operands["epsilon"]
-    steps = (site.problem.activation if s == "activation" else s for s in site.steps)
+def _found(finding: Finding, paths: Sequence[Sequence[KeyPath]]) -> Found:
+    site = finding.site
+    trail = (*finding.calls, *site.node.trail)
+    steps = []
+    for step in site.steps:
+        name = str(site.problem.activation) if step == "activation" else step
+        steps.append(_STEP_NAMES.get(name, name))
+    epsilon = site.operands["epsilon"] if site.hand_written else site.inputs_of("epsilon")[0]
+    readers = [(*finding.calls, *node.trail) for node in finding.products]
     return Found(
-        equations.source_line(trail),
-        equations.scope(trail),
-        _kind(site),
-        site.shape,
-        site.problem.axes,
-        site.problem.axis_names,
-        epsilon.constant if site.hand_written else site.inputs_of("epsilon")[0].constant,
-        tuple(dict.fromkeys(_STEP_NAMES.get(name, name) for name in steps if name)),
-        site.hand_written,
-        weights,
+        source=equations.source_line(trail),
+        scope=equations.scope(trail),
+        kind=_kind(site),
+        shape=site.shape,
+        axes=site.problem.axes,
+        axis_names=site.problem.axis_names,
+        epsilon=epsilon.constant,
+        steps=tuple(dict.fromkeys(steps)),
+        hand_written=site.hand_written,
+        weights=tuple(path for each in sorted(finding.weights) for path in paths[each]),
+        readers=tuple(equations.source_line(each) for each in readers),
+        bytes_saved=finding.bytes_saved,
     )
 
 
@@ -120,3 +132,7 @@ def _kind(site: Site) -> str:
 
 def _place(source: str, scope: str) -> str:
     return source.removeprefix(os.getcwd() + os.sep) + f" ({scope})" * bool(scope)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

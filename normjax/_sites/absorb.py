@@ -1,17 +1,31 @@
-"""Takes the operations around a norm into it, as its steps."""
+"""Takes the operations around a norm into it, as its steps.
 
-import dataclasses
-from typing import Any
+The matcher stops at the first value that is a normalized x. Take this block:
+
+    h = x + update                  becomes the residual, and the norm gives h to its other readers
+    y = rms(h)                      the site, as it was found
+    y = y.astype(bfloat16)          is remembered, and becomes "rounding" if another step follows
+    y = y * weight                  becomes the scale
+    y = silu(y)                     becomes the activation
+    return y @ kernel, h            a product is no step, so the site ends before it
+
+Each step moves the site's result one value on. That is allowed while the value has no other reader,
+and while the steps come in the order of `steps.AFTER`. The operations that were passed over are
+then read by nothing, and are not run.
+"""
+
+from collections.abc import Iterable
 
 import numpy as np
 
 from normjax._problem import steps
-from normjax._sites import alignment
+from normjax._problem.problems import FusedActivation
+from normjax._sites import alignments
 from normjax._sites.activations import activation_of, gate_of
-from normjax._sites.algebra import unbroadcast
-from normjax._sites.graph import Graph, Node, Value, before
+from normjax._sites.elementwise import unbroadcast
+from normjax._sites.graph import PRODUCTS, Graph, Node, Value, before
 from normjax._sites.polynomials import Opaque, Polynomial, number, symbol
-from normjax._sites.sites import Given, Placed, Site, in_order
+from normjax._sites.sites import Given, Padding, Placed, Site, in_order
 
 _ORDER = list(steps.AFTER)
 
@@ -35,11 +49,7 @@ def absorb(graph: Graph, sites: list[Site]) -> None:
 def _offer(graph: Graph, site: Site, values: dict[Value, Given]) -> bool:
     """Lets the site give these values too, unless it needs one of them itself."""
     values = {value: given for value, given in values.items() if value.replacement is None}
-    # Under shard_map, every result varies along each axis that any operand does.
-    varying = [each.aval.manual_axis_type.varying for each in (site.x, *site.inputs)]
-    if not values or frozenset().union(*varying) != varying[0]:
-        return False
-    if graph.reaches(site.inputs, values):
+    if not values or _vary_more_than_x(site, site.inputs) or graph.reaches(site.inputs, values):
         return False
     site.gives |= values
     for value in values:
@@ -47,168 +57,269 @@ def _offer(graph: Graph, site: Site, values: dict[Value, Given]) -> bool:
     return True
 
 
+def _vary_more_than_x(site: Site, operands: Iterable[Value]) -> bool:
+    """Under `shard_map`, all of a norm's results vary along each axis that any operand does."""
+    varying = site.x.aval.manual_axis_type.varying
+    return any(not each.aval.manual_axis_type.varying <= varying for each in operands)
+
+
 def _absorb_before(graph: Graph, site: Site) -> None:
+    """Takes the sum or product that x is."""
     x = before(site.x, lambda each: each.is_reshaped)
-    if x.operation not in ("add", "mul") or {"residual", "gate_before"} & site.operands.keys():
+    has_step = site.operands.keys() & {"residual", *steps.BEFORE}
+    if x.operation not in ("add", "mul") or has_step or _reads_padding(site.padding):
         return
-    sizes = [unbroadcast(each, x.shape)[0].size for each in x.operands]
-    if sizes != [x.size] * 2 or max(site.y.dtype.itemsize, site.problem.dtype.itemsize) > max(
-        x.dtype.itemsize, 4
-    ):
+    # Back ends add in x's dtype, or in float32 if that is wider.
+    if max(site.y.dtype.itemsize, site.problem.dtype.itemsize) > max(x.dtype.itemsize, 4):
         return
-    before_it = site.operands
-    if x.operation == "add":
-        first, second = (in_order(each, site.shape) for each in x.operands)
-        site.operands = before_it | {"x": first, "residual": second}
-        if not _offer(graph, site, {x: Given("total", alignment.whole(site.shape))}):
-            site.operands = before_it
-    elif len(x.readers) == len(site.x.readers) == 1 and not {"mask", "gate"} & site.operands.keys():
-        for data, other in (x.operands, x.operands[::-1]):
-            if gate := gate_of(other):
-                arrays = {"x": data, "gate_before": gate.z}
-                site.operands = before_it | {k: in_order(v, site.shape) for k, v in arrays.items()}
+    both_full = all(unbroadcast(each, x.shape)[0].size == x.size for each in x.operands)
+    is_only_reader = len(x.readers) == len(site.x.readers) == 1 and "mask" not in site.operands
+    if x.operation == "add" and both_full:
+        _absorb_residual(graph, site, x)
+    elif x.operation == "add" and is_only_reader:
+        _absorb_input_bias(site, x)
+    elif both_full and is_only_reader and "gate" not in site.operands:  # back ends take one gate
+        _absorb_gate_before(site, x)
 
 
-@dataclasses.dataclass
+def _reads_padding(padding: Padding | None) -> bool:
+    """Whether x is read before the norm, to treat its padding as the model does."""
+    if padding is None:
+        return False
+    return bool(padding.weighting or padding.zeroed_by or "NaN in padding" in padding.nan_from)
+
+
+def _absorb_residual(graph: Graph, site: Site, total: Value) -> None:
+    without = site.operands
+    first, second = (in_order(each, site.shape) for each in total.operands)
+    site.operands = without | {"x": first, "residual": second}
+    if not _offer(graph, site, {total: Given("total", alignments.of_itself(site.shape))}):
+        site.operands = without
+
+
+def _absorb_input_bias(site: Site, total: Value) -> None:
+    """The bias of a dense or convolutional layer, which XLA adds in a pass of its own on a CPU."""
+    for data, other in (total.operands, total.operands[::-1]):
+        is_product = before(data, lambda each: each.is_reshaped).operation in PRODUCTS
+        if not is_product or data.shape != total.shape or other.constant is not None:
+            continue
+        bias, alignment = unbroadcast(other, total.shape)
+        try:
+            axes = alignments.axes_of_x_in(alignments.of_itself(site.shape) | alignment, bias)
+        except (Opaque, alignments.Split):
+            return
+        if set(axes) == site.axes_of("scale") | site.axes_of("bias"):
+            step = {"x": in_order(data, site.shape), "input_bias": symbol(Placed(bias, axes))}
+            site.operands = site.operands | step
+        return
+
+
+def _absorb_gate_before(site: Site, product: Value) -> None:
+    for data, other in (product.operands, product.operands[::-1]):
+        gate = gate_of(other)
+        if gate is not None:
+            step = {"x": in_order(data, site.shape), "gate_before": in_order(gate.z, site.shape)}
+            site.operands = site.operands | step
+            return
+
+
 class _Tail:
-    """Follows a norm's result for as long as each value has one reader, which can be a step."""
+    """Follows a norm's result for as long as each value has one reader, which can be a step.
 
-    graph: Graph
-    site: Site
-    taken: set[Node]
+    Attributes:
+        value: How far it has got. That is the site's y, or a reshaped or widened form of it.
+        passed: The reshapes and casts on the way from y to `value`.
+        rounded: The dtype that the model has rounded the value to since the last step, on purpose.
+        taken: The nodes that are already steps, of this site or of another.
+    """
+
+    def __init__(self, graph: Graph, site: Site, taken: set[Node]) -> None:
+        self.graph, self.site, self.taken = graph, site, taken
+        self.value, self.alignment = site.y, site.gives[site.y].alignment
+        self.passed: list[Node] = []
+        is_rounded = not site.hand_written and site.y.dtype.itemsize < 4
+        self.rounded: np.dtype | None = site.y.dtype if is_rounded else None
 
     def extend(self) -> None:
-        self.value, self.view = self.site.y, self.site.gives[self.site.y].view
-        self.passed: list[Node] = []
-        # The dtype that the program has rounded the value to since the last step, on purpose.
-        own_result = not self.site.hand_written and self.value.dtype.itemsize < 4
-        self.rounded: np.dtype | None = self.value.dtype if own_result else None
         try:
             while self._advance():
                 pass
-        except (Opaque, alignment.Split):
-            pass
+        except (Opaque, alignments.Split):
+            pass  # an operand does not line up with x's axes, so the site ends before it
 
     def _advance(self) -> bool:
-        if found := activation_of(self.value):
-            return self._step("activation", found.name, found.result, found.nodes)
+        """Moves past the value's reader, if it can."""
+        activated = activation_of(self.value)
+        if activated is not None:
+            return self._activate(activated.name, activated.result, activated.nodes)
         node = self.value.readers[0] if len(self.value.readers) == 1 else None
         if not isinstance(node, Node) or node in self.taken or len(node.outputs) != 1:
             return False
         result = node.outputs[0]
         if result.operation in ("add", "mul") and result.shape == self.value.shape:
             (other,) = (each for each in node.operands if each is not self.value)
-            return (self._add if node.name == "add" else self._multiply)(node, other)
+            return self._add(node, other) if node.name == "add" else self._multiply(node, other)
+        if result.operation == "dot_general":
+            return self._scale_by_einsum(node)
         if result.is_cast:
             return self._cast(node)
         if result.operation == "transpose":
-            self.view = alignment.transposed(
-                self.view, self.value.shape, node.params["permutation"]
-            )
+            order = node.params["permutation"]
+            self.alignment = alignments.transposed(self.alignment, self.value.shape, order)
         elif not (result.is_reshaped or result.operation == "pvary"):
             return False
-        self.value = result
-        self.passed.append(node)
+        self._pass(node)
         return True
 
+    def _pass(self, node: Node) -> None:
+        self.value = node.outputs[0]
+        self.passed.append(node)
+
     def _cast(self, node: Node) -> bool:
-        result, source = node.outputs[0], self.value.dtype
-        if result.is_widened:
-            if result.dtype != source:
-                if result.dtype.itemsize > 4:
-                    return False
-                self.rounded = self.rounded or source
-            self.value = result
-            self.passed.append(node)
+        result, dtype = node.outputs[0], self.value.dtype
+        if not result.is_widened:
+            if self.rounded is not None or dtype.itemsize < 4:
+                return False
+            self.rounded = result.dtype
+            self._move_result(result, [node])
             return True
-        if self.rounded is not None or source.itemsize < 4:
-            return False
-        self.rounded = result.dtype
-        self._commit(result, [node])
+        if result.dtype != dtype:
+            if result.dtype.itemsize > 4:
+                return False
+            self.rounded = self.rounded or dtype
+        self._pass(node)
         return True
 
     def _multiply(self, node: Node, other: Value) -> bool:
-        result = node.outputs[0]
-        if self._is_full(other) and (gate := gate_of(other)):
-            return self._step("gate", self._operand(gate.z), result, [node, *gate.nodes])
-        source = unbroadcast(other, result.shape)[0]
-        ones = [each.constant == 1 for each in source.operands]
+        result, is_full = node.outputs[0], self._is_full(other)
+        gate = gate_of(other) if is_full else None
+        if gate is not None:
+            return self._take("gate", self._operand(gate.z), result, [node, *gate.nodes])
         factor = self._operand(other)
-        per_sample = 0 in self._axes(factor) and len(self.site.shape) > 1
-        modulates = source.operation == "add" and any(ones)
-        if modulates and (per_sample or not self._can_follow("scale")):
-            offset, (placed,) = source.operands[ones[0]], factor.symbols
-            if offset.size == source.size and (self._is_full(other) or self._suits(factor)):
-                operand = symbol(Placed(offset, placed.axes))
-                return self._step("modulation_scale", operand, result, [node])
-        return not self._is_full(other) and self._step("scale", factor, result, [node])
+        offset = _less_one(factor)
+        # `1 + weight` is a scale. It is a modulation if it differs by sample, or follows a scale.
+        by_sample = 0 in _axes(factor) and len(self.site.shape) > 1
+        modulates = offset is not None and (by_sample or not self._can_follow("scale"))
+        if offset is not None and modulates and (is_full or self._suits(factor)):
+            return self._take("modulation_scale", offset, result, [node])
+        return not is_full and self._take("scale", factor, result, [node])
+
+    def _scale_by_einsum(self, node: Node) -> bool:
+        """As in `einsum("btd,d->btd", y, weight)`: a product that sums over nothing."""
+        (summed, _), shared = node.params["dimension_numbers"]
+        side = node.operands.index(self.value)
+        weight, result = node.operands[1 - side], node.outputs[0]
+        is_factor = not summed and len(shared[1 - side]) == len(weight.shape)
+        if not is_factor or weight.size == result.size or result.dtype != self.value.dtype:
+            return False
+        # The result has the shared dimensions first.
+        rest = [each for each in range(len(result.shape)) if each not in shared[side]]
+        alignment = alignments.transposed(self.alignment, self.value.shape, [*shared[side], *rest])
+        dimensions = [list(shared[1 - side]).index(each) for each in range(len(weight.shape))]
+        own = alignments.of_itself(weight.shape, weight)
+        own = alignments.moved(own, weight.shape, result.shape, dimensions)
+        scale = symbol(Placed(weight, alignments.axes_of_x_in(alignment | own, weight)))
+        self.alignment = alignment  # if the step is refused, the search ends and this is not used
+        return self._take("scale", scale, result, [node])
 
     def _add(self, node: Node, other: Value) -> bool:
-        term, result = self._operand(other), node.outputs[0]
+        term = self._operand(other)
         if self._is_full(other):
-            pairs = self.site.steps[-1:] == ["modulation_scale"]
-            pairs = pairs and self.site.axes_of("modulation_scale") == self._axes(term)
-            name = "modulation_shift" if pairs else "shortcut"
+            follows_modulation = self.site.steps[-1:] == ["modulation_scale"]
+            is_pair = follows_modulation and self.site.axes_of("modulation_scale") == _axes(term)
+            name = "modulation_shift" if is_pair else "shortcut"
         elif self._suits(term):
             name = "bias" if self._can_follow("bias") else "modulation_shift"
         else:
             return False
-        return self._step(name, term, result, [node])
+        return self._take(name, term, node.outputs[0], [node])
 
     def _operand(self, other: Value) -> Polynomial:
         if other.constant is not None:
             return number(other.constant)
-        source, view = unbroadcast(other, self.value.shape)
-        return symbol(Placed(source, alignment.along_x(self.view | view, source)))
-
-    def _axes(self, operand: Polynomial) -> set[int]:
-        return {axis for each in operand.symbols for axis in each.axes}
+        source, alignment = unbroadcast(other, self.value.shape)
+        return symbol(Placed(source, alignments.axes_of_x_in(self.alignment | alignment, source)))
 
     def _is_full(self, other: Value) -> bool:
         """Whether it has a value for each element, and so is data rather than a parameter."""
-        one_set = all(n == 1 or a in self.site.problem.axes for a, n in enumerate(self.site.shape))
-        if one_set and self._can_follow("bias") and not gate_of(other):
-            return False
+        shape, axes = self.site.shape, self.site.problem.axes
+        is_one_set = all(size == 1 or axis in axes for axis, size in enumerate(shape))
+        if is_one_set and self._can_follow("bias") and not gate_of(other):
+            return False  # as in Equinox, whose layers see one sample
         return unbroadcast(other, self.value.shape)[0].size == self.value.size
 
     def _suits(self, operand: Polynomial) -> bool:
         """Whether it varies only as the scale does, and by sample. Kernels are slow otherwise."""
-        own = self.site.axes_of("scale") | self.site.axes_of("bias")
-        return not own or self._axes(operand) <= {0, *own}
+        features = self.site.axes_of("scale") | self.site.axes_of("bias")
+        return not features or _axes(operand) <= {0, *features}
 
     def _can_follow(self, name: str) -> bool:
+        """Whether the site has neither this step nor one that comes after it."""
         return not set(self.site.steps) & set(_ORDER[_ORDER.index(name) :])
 
-    def _step(self, name: str, setting: Any, result: Value, nodes: list[Node]) -> bool:
+    def _take(self, name: str, operand: Polynomial, result: Value, nodes: list[Node]) -> bool:
+        """Makes the nodes a step with this operand, if the site allows."""
         site = self.site
-        if not self._can_follow(name) or self.taken.intersection(nodes) or result.replacement:
-            return False
         if name == "gate" and "gate_before" in site.operands:  # back ends take one gate
             return False
         if name in ("shortcut", "gate") and "mask" in site.operands:  # they would lose their NaNs
             return False
-        others = site.gives.keys() - {site.y}
-        arrays = [] if name == "activation" else [each.value for each in setting.symbols]
-        if others and self.graph.reaches(arrays, others):
+        arrays = [each.value for each in operand.symbols]
+        other_results = site.gives.keys() - {site.y}
+        if other_results and self.graph.reaches(arrays, other_results):
             return False
-        commutes = name == "activation" and setting == "relu" and result.dtype == self.rounded
-        if self.rounded is not None and not commutes:
-            if not self._can_follow("rounding"):
-                return False
-            site.problem, self.rounded = site.problem.but(rounding=self.rounded), None
-        if name == "activation":
-            site.problem = site.problem.but(activation=setting)
-        else:
-            site.operands = site.operands | {name: setting}
-        self._commit(result, nodes)
+        if other_results and _vary_more_than_x(site, arrays):
+            return False
+        if not self._is_free(name, result, nodes) or not self._keep_rounding():
+            return False
+        site.operands = site.operands | {name: operand}
+        self._move_result(result, nodes)
         return True
 
-    def _commit(self, result: Value, nodes: list[Node]) -> None:
+    def _activate(self, name: FusedActivation, result: Value, nodes: list[Node]) -> bool:
+        commutes_with_rounding = name == "jax_relu" and result.dtype == self.rounded
+        if not self._is_free("activation", result, nodes):
+            return False
+        if not commutes_with_rounding and not self._keep_rounding():
+            return False
+        self.site.problem = self.site.problem.but(activation=name)
+        self._move_result(result, nodes)
+        return True
+
+    def _is_free(self, name: str, result: Value, nodes: list[Node]) -> bool:
+        is_taken = self.taken.intersection(nodes) or result.replacement
+        return self._can_follow(name) and not is_taken
+
+    def _keep_rounding(self) -> bool:
+        """Before another step, the model's rounding must become a step too. False if it cannot."""
+        if self.rounded is not None:
+            if not self._can_follow("rounding"):
+                return False
+            self.site.problem = self.site.problem.but(rounding=self.rounded)
+            self.rounded = None
+        return True
+
+    def _move_result(self, result: Value, nodes: list[Node]) -> None:
         site = self.site
         del site.gives[site.y]
         site.y.replacement = None
         site.y = self.value = result
-        site.gives[result] = Given("y", self.view)
+        site.gives[result] = Given("y", self.alignment)
         for value in site.gives:
             self.graph.replace(value, site)
         self.taken.update(self.passed, nodes)
+
+
+def _axes(operand: Polynomial) -> set[int]:
+    return {axis for each in operand.symbols for axis in each.axes}
+
+
+def _less_one(factor: Polynomial) -> Polynomial | None:
+    """`a`, if the factor is an array that was computed as `1 + a`."""
+    for placed in factor.symbols:
+        total = placed.value
+        if total.operation == "add":
+            for one, offset in (total.operands, total.operands[::-1]):
+                if one.constant == 1 and offset.size == total.size:
+                    return symbol(Placed(offset, placed.axes))
+    return None

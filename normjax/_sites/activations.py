@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from normjax._jax import equations
-from normjax._problem.problems import ActivationName
-from normjax._sites.algebra import ARITHMETIC, arithmetic
+from normjax._problem.problems import FusedActivation
+from normjax._sites.elementwise import ARITHMETIC, arithmetic
 from normjax._sites.graph import Node, Value, reading_nodes
 from normjax._sites.polynomials import Opaque, Polynomial, number, symbol
 
@@ -15,7 +15,7 @@ _MOST_OPERATIONS = 12
 _Z, _CALL = symbol("z"), symbol("call")
 _CUBIC = (_Z + _Z**3 * 0.044715) * math.sqrt(2 / math.pi)
 # Each is a polynomial in z and in one call: of this function, on this argument.
-_FORMULAS: dict[str, tuple[ActivationName, Polynomial, Polynomial]] = {
+_FORMULAS: dict[str, tuple[FusedActivation, Polynomial, Polynomial]] = {
     "logistic": ("silu", _Z * _CALL, _Z),
     "exp": ("silu", _Z * (_CALL + number(1)) ** -1, _Z * -1.0),
     "tanh": ("gelu", _Z * (_CALL + number(1)) * 0.5, _CUBIC),
@@ -23,7 +23,7 @@ _FORMULAS: dict[str, tuple[ActivationName, Polynomial, Polynomial]] = {
 
 
 class Activated(NamedTuple):
-    name: ActivationName
+    name: FusedActivation
     z: Value
     result: Value
     nodes: list[Node]
@@ -37,7 +37,7 @@ def activation_of(z: Value) -> Activated | None:
     nodes = reading_nodes(z)
     if len(z.readers) == 1:
         is_relu = nodes and equations.is_relu(nodes[0].equation)
-        return Activated("relu", z, nodes[0].outputs[0], nodes) if is_relu else None
+        return Activated("jax_relu", z, nodes[0].outputs[0], nodes) if is_relu else None
     # Every formula ends in a product or quotient, one or two operations after z.
     later = [each for node in nodes if node.name == "mul" for each in reading_nodes(*node.outputs)]
     for node in (*nodes, *later):
@@ -84,5 +84,7 @@ def _ending_in(result: Value, z: Value) -> Activated | None:
     if len(calls) != 1 or result.shape != z.shape or not all(each in nodes for each in between):
         return None
     name, formula, argument = _FORMULAS[calls[0][0]]
-    same_call = calls[0][1].is_close(argument, 2 * float(jnp.finfo(z.dtype).eps))
+    # Only gelu has constants to round: two of them, each by up to half of eps.
+    tolerance = float(jnp.finfo(z.dtype).eps) if name == "gelu" else 0
+    same_call = calls[0][1].is_close(argument, tolerance)
     return Activated(name, z, result, nodes) if same_call and polynomial == formula else None

@@ -1,382 +1,435 @@
-"""Reads values as polynomials in x and in means over x's axes.
+"""Reads a program's values as polynomials in x and in means of x.
 
-What cannot be read so becomes a symbol that stands for itself, which is always true. So a limit
-of this module can hide a norm, but never invent one.
+Every spelling of a formula comes to the same polynomial. Take these lines, on rows of 8:
+
+    total = x.sum(-1, keepdims=True)          8 Mean(x)
+    d = x - total / 8                         x - Mean(x)
+    var = (d * d).mean(-1, keepdims=True)     Mean(x²) - Mean(x)²
+    y = d * rsqrt(var + 1e-5)                 x B^-½ - Mean(x) B^-½
+
+where B stands for Mean(x²) - Mean(x)² + 1e-5. The third line follows because a mean is linear, and
+Mean(x) is the same along the row. A one-pass variance gives the same line directly.
+
+Beside each polynomial goes an alignment, which tells whether `total` was broadcast back along the
+axis that it was summed over.
+
+A value that cannot be read so stands for itself, which is always true. So a limit of this module
+can hide a norm, but never invent one.
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
 
+import jax.numpy as jnp
 from jax import lax
 
-from normjax._sites import alignment, constants
-from normjax._sites.alignment import Alignment, Digit, Shape
-from normjax._sites.graph import BROADCAST, CAST, SUMS_OVER_DEVICES, Node, Value, before
-from normjax._sites.polynomials import Base, Monomial, Opaque, Polynomial, Symbol, number, symbol
+from normjax._sites import alignments, constants, masks
+from normjax._sites.alignments import Axis, Shape
+from normjax._sites.elementwise import ARITHMETIC, arithmetic, unbroadcast
+from normjax._sites.graph import BROADCAST, CAST, SUMS_OVER_DEVICES, Value
+from normjax._sites.masks import Mask
+from normjax._sites.polynomials import Base, Opaque, Polynomial, number, symbol
+from normjax._sites.scope import Scope
+from normjax._sites.symbols import MASK, Devices, Divisor, Meaning, Part, X
+from normjax._sites.variances import as_variance
 
-X, MASK = "x", "mask"
-_DEEPEST = 48
+_DEEPEST = 48  # operations between a value and x
 
-# Named axes, with the groups that divide them or None.
-Devices = frozenset[tuple[tuple[Hashable, ...], Any]]
-
-
-class Mean(NamedTuple):
-    of: Monomial
-    axes: frozenset[int]
-    devices: Devices
+Operands = Sequence[Meaning | None]  # None for one that has nothing of x or the mask in it
 
 
-class Part(NamedTuple):
-    """1 at a position along a stack's axis, and 0 elsewhere."""
+class MaskFound(Exception):
+    """What has been read so far was read without this mask, and must be read again."""
 
-    digit: Digit
-    position: int
-
-
-class Meaning(NamedTuple):
-    polynomial: Polynomial
-    view: Alignment
-
-
-class Variance(NamedTuple):
-    """A polynomial that is `factor * var + rest`, with no x in the rest."""
-
-    over: Mean
-    center: bool
-    masked: bool
-    mean: Polynomial  # 0 if it does not center
-    var: Polynomial
-    factor: float
-    rest: Polynomial
-
-
-def arithmetic(node: Node, operands: list[Polynomial]) -> Polynomial:
-    first, last = operands[0], operands[-1]
-    match node.name:
-        case "add":
-            return first + last
-        case "sub":
-            return first - last
-        case "neg":
-            return first * -1.0
-        case "mul":
-            return first * last
-        case "div":
-            return first * last**-1
-    if (power := exponent(node)) is None:
-        raise Opaque
-    return first**power
-
-
-def exponent(node: Node) -> float | None:
-    if node.name == "pow":
-        return node.operands[1].constant
-    if node.name == "integer_pow":
-        return node.params["y"]
-    return {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.get(node.name)
-
-
-def unbroadcast(value: Value, shape: Shape) -> tuple[Value, Alignment]:
-    """The smallest array that holds an elementwise operand, and its place in the result's shape."""
-    axes = list(range(len(value.shape)))
-    while value.node and (value.operation in (BROADCAST, "pvary") or value.is_widened):
-        if value.operation == BROADCAST:
-            axes = [axes[axis] for axis in value.node.params["broadcast_dimensions"]]
-        value = value.operands[0]
-    return value, alignment.moved(alignment.whole(value.shape, value), value.shape, shape, axes)
-
-
-def is_outside(polynomial: Polynomial) -> bool:
-    """Whether it holds only arrays that are taken as they are."""
-    return all(isinstance(each, Value) for each in polynomial.symbols)
+    def __init__(self, mask: Mask) -> None:
+        self.mask = mask
 
 
 class Reading:
-    """The meanings of a graph's values, for one choice of x and of how its axes split."""
+    """The meanings of a graph's values, for one choice of x, of its groups and of its mask.
 
-    def __init__(self, x: Value, shape: Shape) -> None:
-        self.x, self.shape = x, shape
-        self.meanings: dict[Value, Meaning | None] = {x: Meaning(symbol(X), alignment.whole(shape))}
-        self.obstacles: list[Node] = []  # they read x, but have no meaning
-        self.mask: tuple[Value, tuple[int, ...]] | None = None  # with the axes it runs along
+    Attributes:
+        counted: The arrays that are summed on their own, and so may be a mask in a product.
+        obstacles: The values that read x but have no meaning. They explain a miss.
+        assumed_nonzero: The counts that were read as if no set were empty.
+        floors_variance: Whether a `maximum(variance, 0)` was passed over.
+        selects: Whether the mask was applied with `where`, and not only as a factor.
+    """
+
+    def __init__(self, x: Value, scope: Scope, counted: frozenset[Value]) -> None:
+        self.x, self.scope, self.counted = x, scope, counted
+        self.obstacles: list[Value] = []
+        self.assumed_nonzero: list[Polynomial] = []
+        self.floors_variance = self.selects = False
+        self.looks_for_mask = scope.mask is None
+        self.meanings: dict[Value, Meaning | None] = {
+            x: Meaning(symbol(X), alignments.of_itself(scope.shape))
+        }
         self._earliest = x.index
+        if scope.mask is not None:
+            self.meanings[scope.mask.value] = _meaning_of_mask(scope.mask, scope.shape)
+            self._earliest = min(x.index, scope.mask.value.index)
 
     def meaning(self, value: Value, depth: int = 0) -> Meaning | None:
         if value in self.meanings:
             return self.meanings[value]
-        node, found = value.node, None
-        if node and node.name in RULES and value.index > self._earliest and depth < _DEEPEST:
-            operands = [self.meaning(each, depth + 1) for each in node.operands]
+        found = None
+        if value.index > self._earliest and depth < _DEEPEST and may_be_in_norm(value):
+            operands = [self.meaning(each, depth + 1) for each in value.operands]
             if any(operands):
                 try:
-                    is_number = constants.is_real(value.dtype) or self._is_mask(operands)
-                    if not (is_number and value.is_static and value.size):
-                        raise Opaque
-                    found = RULES[node.name](self, node, value, operands)
+                    _check_is_number(value, operands)
+                    found = RULES.get(value.operation, _refuse)(self, value, operands)
                 except Opaque:
-                    self.obstacles.append(node)
+                    self.obstacles.append(value)
         self.meanings[value] = found
         return found
 
-    def variance(self, polynomial: Polynomial) -> Variance | None:
-        squares = (s for s in polynomial.symbols if isinstance(s, Mean) and (X, 2) in s.of)
-        if (over := next(squares, None)) is None:
-            return None
-        masked = (MASK, 1) in over.of
-        weight = symbol(MASK) if masked else number(1)
-        count, total, square = (
-            self._mean(weight * symbol(X, power), over.axes, over.devices) for power in range(3)
-        )
-        mean, square = total * count**-1, square * count**-1
-        factor = polynomial.terms.get(next(iter(square.terms)), 0)
-        for center, var in ((True, square - mean * mean), (False, square)):
-            if factor > 0 and is_outside(rest := polynomial - var * factor):
-                return Variance(over, center, masked, mean * float(center), var, factor, rest)
-        return None
-
-    def _is_mask(self, operands: list[Meaning | None]) -> bool:
-        return all(each and each.polynomial.symbols == {MASK} for each in operands)
-
-    def _spread(self, value: Value, meaning: Meaning | None, result: Value) -> Meaning:
-        """An operand of an elementwise operation, in the result's shape."""
-        if meaning is None and value.constant is not None:
-            return Meaning(number(value.constant), {})
-        if meaning is None:
-            source, view = unbroadcast(value, result.shape)
-            return Meaning(symbol(source), view)
-        if value.shape == result.shape:
-            return meaning
-        view = alignment.moved(meaning.view, value.shape, result.shape, range(len(value.shape)))
-        return Meaning(meaning.polynomial, view)
-
-    def _elementwise(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
-        spread = [self._spread(*pair, value) for pair in zip(node.operands, operands, strict=True)]
-        polynomials = [each.polynomial for each in spread]
-        if node.name in ("mul", "div"):
-            polynomials = [self._unrounded(each, value.dtype) for each in polynomials]
-        return Meaning(
-            arithmetic(node, polynomials), alignment.joined(each.view for each in spread)
-        )
-
-    def _unrounded(self, polynomial: Polynomial, dtype: Any) -> Polynomial:
-        """A count of elements, or its reciprocal, for the constant that it was rounded to."""
-        if not (constant := polynomial.constant) or constant in self._counts:
-            return polynomial
-        exact = (each for count in self._counts for each in (count, 1 / count))
-        near = (each for each in exact if math.isclose(each, constant, rel_tol=0.01))
-        return number(next((n for n in near if constants.rounded(n, dtype) == constant), constant))
+    def is_at_least(self, count: Polynomial, bound: float) -> bool:
+        """Whether it is a count that reaches the bound in every set that is not empty."""
+        smallest = self.scope.smallest_count(count)
+        if smallest is None or smallest < bound * (1 - 1e-9):
+            return False
+        self.assumed_nonzero.append(count)
+        return True
 
     @functools.cached_property
-    def _counts(self) -> set[int]:
-        return {math.prod(each) for each in itertools.product(*({1, n} for n in self.shape))}
+    def sizes(self) -> set[int]:
+        """How many elements a set could have."""
+        choices = ({1, size} for size in self.scope.shape)
+        return {math.prod(each) for each in itertools.product(*choices)}
 
-    def _same(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
-        if node.name == "reshape" and not value.is_reshaped:
-            raise Opaque
-        return operands[0]
 
-    def _broadcast(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
-        (polynomial, view), axes = operands[0], node.params["broadcast_dimensions"]
-        return Meaning(polynomial, alignment.moved(view, node.operands[0].shape, value.shape, axes))
+def may_be_in_norm(value: Value) -> bool:
+    """Whether to look through it. Any elementwise operation is, so that a miss can name it."""
+    if value.operation in RULES:
+        return True
+    shapes = (getattr(each.aval, "shape", None) for each in value.operands)
+    return value.operation != "conv_general_dilated" and getattr(value.aval, "shape", 0) in shapes
 
-    def _transpose(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
-        (polynomial, view), order = operands[0], node.params["permutation"]
-        return Meaning(polynomial, alignment.transposed(view, node.operands[0].shape, order))
 
-    def _abs(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
-        polynomial, view = operands[0]
-        return Meaning(symbol(Base(polynomial * polynomial), 0.5), view)
+def _meaning_of_mask(mask: Mask, shape: Shape) -> Meaning:
+    sizes = tuple(shape[axis] for axis in mask.axes)
+    alignment = {}
+    for axis, stride in zip(mask.axes, alignments.strides(sizes), strict=True):
+        alignment[Axis(None, axis, shape[axis])] = stride
+    return Meaning(number(1) - symbol(MASK) if mask.inverted else symbol(MASK), alignment)
 
-    def _max(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
-        """Only rounding makes a variance negative, so a floor of 0 means nothing."""
-        for floor, kept, meaning in zip(node.operands[::-1], node.operands, operands, strict=True):
-            found = meaning and floor.constant == 0 and self.variance(meaning.polynomial)
-            if found and not found.rest.terms:
-                return self._spread(kept, meaning, value)
+
+def _check_is_number(value: Value, operands: Operands) -> None:
+    """Booleans and integers are read only in counts, where nothing is cut off."""
+    if value.operation not in RULES or not value.is_static or not value.size:
+        raise Opaque
+    if constants.is_real(value.dtype):
+        return
+    exact = value.dtype == bool or jnp.issubdtype(value.dtype, jnp.integer)
+    from_float = jnp.issubdtype(value.operands[-1].dtype, jnp.inexact)
+    if not exact or value.operation == "div":
+        raise Opaque
+    if value.operation not in _COMPARISONS and from_float:
+        raise Opaque
+    if value.dtype == bool and value.operation in (CAST, "add", "max"):
         raise Opaque
 
-    def _select(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
-        which, *cases = node.operands
-        if which.constant is not None and 0 <= which.constant < len(cases):
-            chosen = operands[1 + int(which.constant)]
-        elif math.isnan(cases[0].constant or 0) and self._says_not_empty(which):  # as in jnp.var
-            chosen = operands[2]
-        elif which.dtype == bool and cases[0].constant == 0 and operands[2]:
-            # Reading the other operand may have met the mask first.
-            mask = self.meaning(which) or self._take_mask(which, operands[2].view, value.shape)
-            view = alignment.joined([mask.view, operands[2].view])
-            chosen = Meaning(mask.polynomial * operands[2].polynomial, view)
-        else:
-            chosen = None
-        if chosen is None:
-            raise Opaque
-        return chosen
 
-    def _says_not_empty(self, which: Value) -> bool:
-        which = before(which, lambda each: each.operation == BROADCAST)
-        if which.operation != "gt" or which.operands[1].constant != 0:
-            return False
-        count = self.meaning(which.operands[0])
-        if count is None or len(count.polynomial.terms) != 1:
-            return False
-        of_mask = (isinstance(s, Mean) and s.of == {(MASK, 1)} for s in count.polynomial.symbols)
-        return all(of_mask) and min(count.polynomial.terms.values()) > 0
+def _spread(operand: Value, meaning: Meaning | None, result: Value) -> Meaning:
+    """An operand of an elementwise operation, in the result's shape."""
+    if meaning is None and operand.constant is not None:
+        return Meaning(number(operand.constant), {})
+    if meaning is None:
+        source, alignment = unbroadcast(operand, result.shape)
+        return Meaning(symbol(source), alignment)
+    if operand.shape == result.shape:
+        return meaning
+    same_dimensions = range(len(operand.shape))
+    alignment = alignments.moved(meaning.alignment, operand.shape, result.shape, same_dimensions)
+    return Meaning(meaning.polynomial, alignment)
 
-    def _take_mask(self, which: Value, view: Alignment, shape: Shape) -> Meaning:
-        if self.mask is not None:
-            raise Opaque
-        source, own = unbroadcast(which, shape)
-        axes = alignment.along_x(view | own, source)
-        sizes = tuple(self.shape[axis] for axis in axes)
-        digits = map(Digit, itertools.repeat(None), axes, sizes)
-        meaning = Meaning(symbol(MASK), dict(zip(digits, alignment.strides(sizes), strict=True)))
-        # What was read of the mask so far was read without this.
-        origin = before(source, lambda each: each.is_reshaped)
-        self.meanings = {key: known for key, known in self.meanings.items() if known}
-        self.meanings[origin] = meaning
-        self.mask, self._earliest = (origin, axes), min(self._earliest, origin.index)
-        return Meaning(meaning.polynomial, {d: s for d, s in view.items() if d in meaning.view})
 
-    def _reduce(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
-        if len(operands) != 1:
+def _spread_all(value: Value, operands: Operands) -> list[Meaning]:
+    return [_spread(*pair, value) for pair in zip(value.operands, operands, strict=True)]
+
+
+def _arithmetic(reading: Reading, value: Value, operands: Operands) -> Meaning:
+    spread = _spread_all(value, operands)
+    if value.operation == "mul" and reading.looks_for_mask:
+        for factor, meaning, other in zip(value.operands, operands, spread[::-1], strict=True):
+            if meaning is None and masks.origin(factor) in reading.counted:
+                raise MaskFound(masks.mask_in(factor, value.shape, other.alignment))
+
+    polynomials = [each.polynomial for each in spread]
+    if value.operation in ("mul", "div"):
+        polynomials = [_unrounded(reading, each, value) for each in polynomials]
+    alignment = alignments.joined(each.alignment for each in spread)
+    if value.operation == "add":
+        for count, other in (polynomials, polynomials[::-1]):
+            divisor = reading.scope.as_divisor(count)
+            if divisor and (other.constant or 0) > 0:
+                added = divisor.added + (other.constant or 0)
+                return Meaning(symbol(divisor._replace(added=added)), alignment)
+    assert value.node is not None
+    return Meaning(reading.scope.simplified(arithmetic(value.node, polynomials)), alignment)
+
+
+def _unrounded(reading: Reading, polynomial: Polynomial, result: Value) -> Polynomial:
+    """A count or its reciprocal, for the constant that it was rounded to: bfloat16 lacks 771."""
+    constant = polynomial.constant
+    if not constant or constant in reading.sizes or not constants.is_real(result.dtype):
+        return polynomial
+    for size in reading.sizes:
+        for exact in (size, 1 / size):
+            is_near = math.isclose(exact, constant, rel_tol=0.01)
+            if is_near and constants.rounded(exact, result.dtype) == constant:
+                return number(exact)
+    return polynomial
+
+
+def _only(operands: Operands) -> Meaning:
+    if len(operands) != 1 or operands[0] is None:
+        raise Opaque
+    return operands[0]
+
+
+def _same(reading: Reading, value: Value, operands: Operands) -> Meaning:
+    if value.operation == "reshape" and not value.is_reshaped:
+        raise Opaque
+    return _only(operands)
+
+
+def _broadcast(reading: Reading, value: Value, operands: Operands) -> Meaning:
+    polynomial, alignment = _only(operands)
+    shape, dimensions = value.operands[0].shape, value.params["broadcast_dimensions"]
+    return Meaning(polynomial, alignments.moved(alignment, shape, value.shape, dimensions))
+
+
+def _transpose(reading: Reading, value: Value, operands: Operands) -> Meaning:
+    polynomial, alignment = _only(operands)
+    shape, order = value.operands[0].shape, value.params["permutation"]
+    return Meaning(polynomial, alignments.transposed(alignment, shape, order))
+
+
+def _abs(reading: Reading, value: Value, operands: Operands) -> Meaning:
+    polynomial, alignment = _only(operands)
+    square = reading.scope.simplified(polynomial * polynomial)
+    return Meaning(symbol(Base(square), 0.5), alignment)
+
+
+def _not(reading: Reading, value: Value, operands: Operands) -> Meaning:
+    polynomial, alignment = _only(operands)
+    if value.dtype != bool:
+        raise Opaque
+    return Meaning(number(1) - polynomial, alignment)
+
+
+def _max(reading: Reading, value: Value, operands: Operands) -> Meaning:
+    """A floor under a count, or a floor of 0 under a variance, which only rounding can reach."""
+    spread = _spread_all(value, operands)
+    for kept, other in (spread, spread[::-1]):
+        floor = other.polynomial.constant
+        if floor is None:
+            continue
+        if reading.is_at_least(kept.polynomial, floor):
+            return kept
+        divisor = reading.scope.as_divisor(kept.polynomial)
+        if divisor and divisor == Divisor(divisor.mean, divisor.size):
+            return Meaning(symbol(divisor._replace(floor=floor)), kept.alignment)
+        variance = as_variance(kept.polynomial, reading.scope)
+        if floor == 0 and variance and not variance.rest.terms:
+            reading.floors_variance = True
+            return kept
+    raise Opaque
+
+
+def _compare(reading: Reading, value: Value, operands: Operands) -> Meaning:
+    """A test of whether a set is empty, as `jnp.var` makes, is answered as if it were not."""
+    count, bound = (each.polynomial for each in _spread_all(value, operands))
+    if bound.constant is None or not reading.is_at_least(count, 1):
+        raise Opaque
+    outcome = _COMPARISONS[value.operation].get(bound.constant)
+    if outcome is None:
+        raise Opaque
+    return Meaning(number(outcome), {})
+
+
+# What each comparison of a count of 1 or more gives, by the bound.
+_COMPARISONS: dict[str | None, dict[float, int]] = {
+    "gt": {0: 1},
+    "ne": {0: 1},
+    "ge": {1: 1},
+    "le": {0: 0},
+    "eq": {0: 0},
+    "lt": {1: 0},
+}
+
+
+def _select(reading: Reading, value: Value, operands: Operands) -> Meaning:
+    which, *cases = value.operands
+    if which.dtype != bool:
+        raise Opaque
+    condition, if_false, if_true = _spread_all(
+        value, [operands[0], *map(_finite, cases, operands[1:])]
+    )
+    known = condition.polynomial.constant
+    if known is not None:
+        chosen, other = (2, 1) if known else (1, 2)
+        # What empty sets get in its place must be a number, for `probing.py` to find.
+        is_simple = which.constant is not None or value.operands[other].constant is not None
+        if operands[chosen] is None or not is_simple:
             raise Opaque
-        axes = [axis for axis in node.params["axes"] if _is_position(axis)]
-        names = tuple(axis for axis in node.params["axes"] if not _is_position(axis))
-        groups = node.params.get("axis_index_groups")
+        return if_true if known else if_false
+
+    if cases[0].constant == 0 and operands[2]:
+        kept, weight = if_true, condition.polynomial
+    elif cases[1].constant == 0 and operands[1]:
+        kept, weight = if_false, number(1) - condition.polynomial
+    else:
+        raise Opaque
+    if operands[0] is None:
+        if not reading.looks_for_mask:
+            raise Opaque
+        mask = masks.mask_in(which, value.shape, kept.alignment)
+        raise MaskFound(mask._replace(inverted=mask.inverted != (kept is if_false)))
+    reading.selects = True
+    alignment = alignments.joined([condition.alignment, kept.alignment])
+    return Meaning(reading.scope.simplified(weight * kept.polynomial), alignment)
+
+
+def _finite(case: Value, meaning: Meaning | None) -> Meaning | None:
+    """A polynomial cannot hold NaN. A case that is NaN is never the one that is read."""
+    is_finite = case.constant is None or math.isfinite(case.constant)
+    return meaning if is_finite else Meaning(number(0), {})
+
+
+def _reduce(reading: Reading, value: Value, operands: Operands) -> Meaning:
+    dimensions = [each for each in value.params["axes"] if hasattr(each, "__index__")]
+    names = tuple(each for each in value.params["axes"] if not hasattr(each, "__index__"))
+    groups = value.params.get("axis_index_groups")
+    if groups is None:
         devices: Devices = frozenset(((name,), None) for name in names)
-        count = lax.axis_size(names) if names else 1
-        if groups is not None:
-            if len(set(map(len, groups))) != 1:
-                raise Opaque
-            devices, count = frozenset([(names, tuple(map(tuple, groups)))]), len(groups[0])
-        if node.name == "psum_invariant" and not self.x.aval.manual_axis_type.varying >= {*names}:
+        device_count = lax.axis_size(names) if names else 1
+    elif len({len(group) for group in groups}) == 1:
+        devices = frozenset([(names, tuple(tuple(group) for group in groups))])
+        device_count = len(groups[0])
+    else:
+        raise Opaque
+    varying = reading.x.aval.manual_axis_type.varying
+    if value.operation == "psum_invariant" and not varying >= set(names):
+        raise Opaque
+    total = _sum(reading, _only(operands), value.operands[0].shape, dimensions, devices)
+    return Meaning(total.polynomial * device_count, total.alignment)
+
+
+def _dot(reading: Reading, value: Value, operands: Operands) -> Meaning:
+    """A sum of products, if every dimension is either summed or shared."""
+    summed, shared = value.params["dimension_numbers"]
+    product, sides = number(1), []
+    for side, meaning in enumerate(operands):
+        order, shape = [*shared[side], *summed[side]], value.operands[side].shape
+        if meaning is None or len(order) != len(shape):
             raise Opaque
-        polynomial, view = self._sum(operands[0], node.operands[0].shape, axes, devices)
-        return Meaning(polynomial * count, view)
+        product = reading.scope.simplified(product * meaning.polynomial)
+        sides.append(alignments.transposed(meaning.alignment, shape, order))
+    shape = tuple(shape[dimension] for dimension in order)
+    last_dimensions = list(range(len(shared[0]), len(shape)))
+    both = Meaning(product, alignments.joined(sides))
+    return _sum(reading, both, shape, last_dimensions, frozenset())
 
-    def _dot(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
-        """A sum of products, if every axis is either summed or shared."""
-        sides = zip(node.operands, operands, *node.params["dimension_numbers"], strict=True)
-        found = []
-        for operand, meaning, summed, shared in sides:
-            if meaning is None or len(order := [*shared, *summed]) != len(operand.shape):
+
+def _sum(
+    reading: Reading, meaning: Meaning, shape: Shape, dimensions: list[int], devices: Devices
+) -> Meaning:
+    axes = set()
+    for axis, place in alignments.places(meaning.alignment, shape).items():
+        if place.dimension in dimensions:
+            if axis.owner is not None:
                 raise Opaque
-            found.append(alignment.transposed(meaning.view, operand.shape, order))
-        shape = tuple(operand.shape[axis] for axis in order)
-        both = Meaning(operands[0].polynomial * operands[1].polynomial, alignment.joined(found))
-        return self._sum(both, shape, list(range(len(shared), len(shape))), frozenset())
+            axes.add(axis.number)
+    mean = reading.scope.mean(meaning.polynomial, frozenset(axes), devices)
 
-    def _sum(self, meaning: Meaning, shape: Shape, axes: list[int], devices: Devices) -> Meaning:
-        summed = [
-            d for d, (axis, _) in alignment.located(meaning.view, shape).items() if axis in axes
-        ]
-        if any(digit.owner is not None for digit in summed):
-            raise Opaque
-        mean = self._mean(meaning.polynomial, frozenset(digit.axis for digit in summed), devices)
-        kept = [axis for axis in range(len(shape)) if axis not in axes]
-        places = [kept.index(axis) if axis in kept else None for axis in range(len(shape))]
-        view = alignment.moved(meaning.view, shape, tuple(shape[axis] for axis in kept), places)
-        return Meaning(mean * math.prod(shape[axis] for axis in axes), view)
+    kept = [each for each in range(len(shape)) if each not in dimensions]
+    new_shape = tuple(shape[each] for each in kept)
+    new_dimensions = [kept.index(each) if each in kept else None for each in range(len(shape))]
+    alignment = alignments.moved(meaning.alignment, shape, new_shape, new_dimensions)
+    return Meaning(mean * math.prod(shape[each] for each in dimensions), alignment)
 
-    def _mean(self, polynomial: Polynomial, axes: frozenset[int], devices: Devices) -> Polynomial:
-        def varies(name: Symbol) -> bool:
-            if isinstance(name, Part):
-                return False
-            pooled = name.devices if isinstance(name, Mean) else frozenset()
-            return bool(self._axes(name) & axes or devices - pooled)
 
-        terms = []
-        for monomial, coefficient in polynomial.terms.items():
-            if varying := frozenset(pair for pair in monomial if varies(pair[0])):
-                own = axes & frozenset().union(*(self._axes(name) for name, _ in varying))
-                mean, (inner, power) = Mean(varying, own, devices), next(iter(varying))
-                if len(varying) == 1 and power == 1 and isinstance(inner, Mean):
-                    mean = Mean(inner.of, inner.axes | own, inner.devices | devices)
-                (monomial,) = (Polynomial([(monomial - varying, 1)]) * symbol(mean)).terms
-            terms.append((monomial, coefficient))
-        return Polynomial(terms)
+def _stack(reading: Reading, value: Value, operands: Operands) -> Meaning:
+    """Statistics are often stacked, to share one sum over devices."""
+    dimension = value.params["axis" if value.operation == "stack" else "dimension"]
+    part_shape = (*value.shape[:dimension], 1, *value.shape[dimension + 1 :])
+    parts = [each for each in operands if each is not None]
+    sizes = {each.size for each in value.operands}
+    if len(parts) != len(operands) or len(parts) == 1 or sizes != {math.prod(part_shape)}:
+        raise Opaque
+    axis = Axis(value.node, dimension, len(parts))
+    polynomial = number(0)
+    for position, part in enumerate(parts):
+        polynomial += part.polynomial * symbol(Part(axis, position))
+    alignment = alignments.joined(each.alignment for each in parts)
+    alignment = alignments.moved(alignment, part_shape, value.shape, range(len(part_shape)))
+    return Meaning(polynomial, alignment | {axis: alignments.strides(value.shape)[dimension]})
 
-    def _axes(self, name: Symbol) -> frozenset[int]:
-        """Those of x's that a symbol varies along."""
-        if isinstance(name, Mean):
-            return frozenset().union(*(self._axes(each) for each, _ in name.of)) - name.axes
-        if name == MASK and self.mask is not None:
-            return frozenset(self.mask[1])
-        if name == X:
-            return frozenset(axis for axis, size in enumerate(self.shape) if size != 1)
+
+def _pick(reading: Reading, value: Value, operands: Operands) -> Meaning:
+    """One part of such a stack."""
+    polynomial, alignment = _only(operands)
+    shape = value.operands[0].shape
+    others = [axis for axis in alignment if axis.owner is not None]
+    if len(others) != 1 or isinstance(others[0].owner, Value):
+        raise Opaque
+    (axis,) = others
+    dimension = alignments.places(alignment, shape)[axis].dimension
+    part_shape = (*shape[:dimension], 1, *shape[dimension + 1 :])
+    assert value.node is not None
+    if shape[dimension] != axis.size:
+        raise Opaque
+    if any(each.size != math.prod(part_shape) for each in value.node.outputs):
+        raise Opaque
+    along_stack = value.shape == part_shape or value.params.get("axis") == dimension
+    if not along_stack:
         raise Opaque
 
-    def _stack(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
-        """Statistics are often stacked to share one sum over devices."""
-        axis = node.params["axis" if node.name == "stack" else "dimension"]
-        shape = (*value.shape[:axis], 1, *value.shape[axis + 1 :])
-        sizes = {each.size for each in node.operands}
-        if not all(operands) or sizes != {math.prod(shape)} or len(operands) == 1:
+    terms = []
+    for monomial, coefficient in polynomial.terms.items():
+        parts = {pair for pair in monomial if isinstance(pair[0], Part)}
+        hides_part = any(isinstance(name, Base) for name, _ in monomial)
+        if hides_part or any(power < 0 for _, power in parts):
             raise Opaque
-        digit = Digit(node, axis, len(operands))
-        view = alignment.joined(each.view for each in operands)
-        view = alignment.moved(view, shape, value.shape, range(len(shape)))
-        parts = (each.polynomial * symbol(Part(digit, i)) for i, each in enumerate(operands))
-        return Meaning(sum(parts, number(0)), view | {digit: alignment.strides(value.shape)[axis]})
-
-    def _pick(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
-        (polynomial, view), shape = operands[0], node.operands[0].shape
-        stacks = [
-            pair for pair in alignment.located(view, shape).items() if pair[0].owner is not None
-        ]
-        if len(stacks) != 1 or not isinstance(stacks[0][0].owner, Node):
-            raise Opaque
-        ((digit, (axis, _)),) = stacks
-        to = (*shape[:axis], 1, *shape[axis + 1 :])
-        if node.name == "slice" and value.shape == to:
-            position = node.params["start_indices"][axis]
-        elif node.params.get("axis") == axis and len(node.outputs) == digit.size:
-            position = node.outputs.index(value)
-        else:
-            raise Opaque
-        if shape[axis] != digit.size or any(
-            each.size * digit.size != math.prod(shape) for each in node.outputs
-        ):
-            raise Opaque
-        terms = []
-        for monomial, coefficient in polynomial.terms.items():
-            parts = {pair for pair in monomial if isinstance(pair[0], Part)}
-            if any(isinstance(name, Base) for name, _ in monomial) or any(e < 0 for _, e in parts):
-                raise Opaque
-            if all(part.position == position for part, _ in parts):
-                terms.append((monomial - parts, coefficient))
-        rest = {each: stride for each, stride in view.items() if each != digit}
-        return Meaning(Polynomial(terms), alignment.moved(rest, shape, to, range(len(shape))))
-
-    def _refuse(self, node: Node, value: Value, operands: list[Any]) -> Meaning:
-        raise Opaque
+        if all(part.position == picked_position(value) for part, _ in parts):
+            terms.append((monomial - parts, coefficient))
+    rest = {each: stride for each, stride in alignment.items() if each != axis}
+    rest = alignments.moved(rest, shape, part_shape, range(len(shape)))
+    return Meaning(Polynomial(terms), rest)
 
 
-def _is_position(axis: Any) -> bool:
-    return hasattr(axis, "__index__")
+def picked_position(value: Value) -> int:
+    """Which part of a stack one of `PICKS` is. A slice takes all of every other dimension."""
+    assert value.node is not None
+    if value.operation == "slice":
+        return max(value.params["start_indices"])
+    return value.node.outputs.index(value)
 
 
-ARITHMETIC = ("add", "sub", "mul", "div", "neg", "square", "integer_pow", "pow", "sqrt", "rsqrt")
-HINTS = ("reshard", "sharding_constraint", "name")  # where a value lies, and whether it is kept
+def _refuse(reading: Reading, value: Value, operands: Operands) -> Meaning:
+    raise Opaque
+
+
 SUMS = ("reduce_sum", "dot_general", *SUMS_OVER_DEVICES)
-RULES: dict[str, Callable[[Reading, Node, Value, list[Any]], Meaning]] = {
-    **dict.fromkeys(ARITHMETIC, Reading._elementwise),
-    **dict.fromkeys((CAST, "reshape", "squeeze", "copy", "pvary"), Reading._same),
-    **dict.fromkeys(HINTS, Reading._same),
-    **dict.fromkeys(("reduce_sum", *SUMS_OVER_DEVICES), Reading._reduce),
-    **dict.fromkeys(("stack", "concatenate"), Reading._stack),
-    **dict.fromkeys(("slice", "unstack", "split"), Reading._pick),
-    # Listed so that a near miss can name them.
-    **dict.fromkeys(("stop_gradient", "min", "clamp", "custom_jvp_call"), Reading._refuse),
-    **dict.fromkeys(("custom_vjp_call", "reduce_precision"), Reading._refuse),
-    BROADCAST: Reading._broadcast,
-    "transpose": Reading._transpose,
-    "dot_general": Reading._dot,
-    "abs": Reading._abs,
-    "max": Reading._max,
-    "select_n": Reading._select,
+STACKS, PICKS = ("stack", "concatenate"), ("slice", "unstack", "split")
+RULES: dict[str | None, Callable[[Reading, Value, Operands], Meaning]] = {
+    **dict.fromkeys(ARITHMETIC, _arithmetic),
+    **dict.fromkeys((CAST, "reshape", "squeeze", "copy", "pvary", "reshard"), _same),
+    **dict.fromkeys(("reduce_sum", *SUMS_OVER_DEVICES), _reduce),
+    **dict.fromkeys(_COMPARISONS, _compare),
+    **dict.fromkeys(STACKS, _stack),
+    **dict.fromkeys(PICKS, _pick),
+    BROADCAST: _broadcast,
+    "transpose": _transpose,
+    "dot_general": _dot,
+    "abs": _abs,
+    "not": _not,
+    "max": _max,
+    "select_n": _select,
 }

@@ -16,7 +16,7 @@ _EXACT: dict[str, Callable[..., Any]] = {
     **{"max": np.maximum, "min": np.minimum, "gt": np.greater, "lt": np.less},
     **{"ge": np.greater_equal, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal},
 }
-_OF_FLOATS = _EXACT | {"div": np.divide, "sqrt": np.sqrt, "pow": np.power}
+RULES = _EXACT | {"div": np.divide, "sqrt": np.sqrt, "pow": np.power}
 
 
 def is_real(dtype: Any) -> bool:
@@ -31,10 +31,10 @@ def of_array(array: Any, aval: Any) -> float | None:
 
 def of_result(equation: Equation, operands: Sequence[float | None]) -> float | None:
     """The number that fills the result, if numbers fill the operands."""
-    if None in operands or equation.primitive.name not in _OF_FLOATS:
+    if None in operands or equation.primitive.name not in RULES:
         return None
     aval = equation.outvars[0].aval
-    rule = (_OF_FLOATS if is_real(aval.dtype) else _EXACT).get(equation.primitive.name)
+    rule = (RULES if is_real(aval.dtype) else _EXACT).get(equation.primitive.name)
     if rule is None or not _is_number(aval):
         return None
     with np.errstate(all="ignore"):

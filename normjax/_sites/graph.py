@@ -12,8 +12,11 @@ from normjax._sites import constants
 
 CAST, BROADCAST = "convert_element_type", "broadcast_in_dim"
 SUMS_OVER_DEVICES = ("psum", "psum_invariant")
+PRODUCTS = ("dot_general", "conv_general_dilated")
+HINTS = ("sharding_constraint", "name")  # they say where a value lies, and whether it is kept
 # Programs often compute these twice, once for the statistics and once for the result.
-_SHARED = (CAST, BROADCAST, "reshape", "add", "sub")
+_TESTS = ("not", "is_finite", "eq", "ne", "lt", "le", "gt", "ge")
+_SHARED = (CAST, BROADCAST, "reshape", "add", "sub", *_TESTS)
 
 
 class Producer(Protocol):
@@ -67,6 +70,10 @@ class Value:
         return [] if self.node is None else self.node.operands
 
     @property
+    def params(self) -> dict[str, Any]:
+        return {} if self.node is None else self.node.params
+
+    @property
     def is_reshaped(self) -> bool:
         """Whether it holds its operand's elements in the same order."""
         if self.node is not None and self.operation == "reshape":
@@ -105,7 +112,7 @@ class Node:
 
     @property
     def params(self) -> dict[str, Any]:
-        return self.trail[-1].params
+        return programs.parameters(self.equation)
 
     @property
     def inputs(self) -> list[Value]:
@@ -113,14 +120,21 @@ class Node:
 
 
 class Graph:
-    def __init__(self, program: Program) -> None:
+    """A `jit` for which `keep` is true stays one node, as every other kind of call does."""
+
+    def __init__(
+        self, program: Program, keep: Callable[[Equation], bool] = lambda _: False
+    ) -> None:
+        self._keep = keep
         self.inputs = [Value(each.aval) for each in programs.opened(program).invars]
+        self.positions = {value: position for position, value in enumerate(self.inputs)}
         self.given: dict[Value, Any] = {}  # literals and constants
         self.nodes: list[Node] = []
         self._last_effect: Value | None = None
         self._shared: dict[Any, list[Value]] = {}
         self._spans: list[tuple[int, int]] = []  # of replacements, which may read later values
         self.outputs = self._open(program, self.inputs, ())
+        del self._keep  # it may hold the program, which a cache of graphs must not keep alive
 
     def _open(self, program: Program, inputs: list[Value], calls: tuple[Any, ...]) -> list[Value]:
         return programs.interpret(program, inputs, functools.partial(self._add, calls), self._give)
@@ -131,13 +145,13 @@ class Graph:
         return value
 
     def _add(self, calls: tuple[Any, ...], equation: Equation, inputs: list[Value]) -> list[Value]:
-        name, trail = equation.primitive.name, (*calls, equation)
-        if equations.is_plain_call(equation):
+        name, trail = programs.name_of(equation), (*calls, equation)
+        if equations.is_plain_call(equation) and not self._keep(equation):
             return self._open(equation.params["jaxpr"], inputs, trail)
         node = Node(name, trail, len(self.nodes), inputs)
         if name in _SHARED:
             axes = [equation.params.get(key) for key in ("broadcast_dimensions", "dimensions")]
-            key = (name, equation.outvars[0].aval, *inputs, *axes)
+            key = (name, equation.outvars[0].aval, *map(_identity, inputs), *axes)
             if (twin := self._shared.setdefault(key, node.outputs)) is not node.outputs:
                 return twin
         constant = constants.of_result(equation, [each.constant for each in inputs])
@@ -194,6 +208,13 @@ class Graph:
             else:
                 done[waiting.pop()] = None
         return list(filter(None, done))
+
+
+def _identity(value: Value) -> object:
+    """Each use of a literal is a value of its own. A float holds small ones exactly."""
+    if value.constant is None or not abs(value.constant) < 2**53:
+        return value
+    return value.aval, repr(value.constant)  # the text tells 0.0 from -0.0
 
 
 def before(value: Value, passes: Callable[[Value], bool]) -> Value:

@@ -93,10 +93,14 @@ class Polynomial:
         ratio = self.terms[first] / other.terms[first]
         return ratio if self == other * ratio else None
 
-    def renamed(self, names: Mapping[Symbol, Symbol]) -> "Polynomial":
-        return Polynomial(
-            (frozenset((names[s], e) for s, e in m), c) for m, c in self.terms.items()
-        )
+    def substituted(self, values: Mapping[Symbol, "Polynomial"]) -> "Polynomial":
+        total = number(0)
+        for monomial, coefficient in self.terms.items():
+            term = number(coefficient)
+            for name, exponent in monomial:
+                term *= values[name] ** exponent
+            total += term
+        return total
 
 
 def number(value: float) -> Polynomial:

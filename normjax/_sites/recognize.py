@@ -1,195 +1,272 @@
-"""Decides whether a root is a norm's, and if it is not, says why."""
+"""Decides whether a root is a norm's: first what is under it, then what it divides."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
 
 import jax.numpy as jnp
 import numpy as np
 
 from normjax._problem.problems import Norm
-from normjax._sites import alignment, roots
-from normjax._sites.algebra import ARITHMETIC, SUMS, Meaning, Reading, Variance, X, is_outside
+from normjax._sites import alignments, masks, probing, reasons, roots
+from normjax._sites.algebra import PICKS, SUMS, MaskFound, Reading
+from normjax._sites.elementwise import ARITHMETIC
 from normjax._sites.graph import Node, Value, reading_nodes
-from normjax._sites.polynomials import Base, Opaque, Polynomial, number, symbol
-from normjax._sites.sites import Given, Placed, Site, in_order
+from normjax._sites.masks import Mask
+from normjax._sites.polynomials import Base, Opaque, Polynomial, Symbol, number, symbol
+from normjax._sites.reasons import NearMiss
+from normjax._sites.scope import Scope
+from normjax._sites.sites import Given, Padding, Placed, Site, in_order
+from normjax._sites.symbols import MASK, Meaning, X
+from normjax._sites.variances import Variance, as_variance
 
-_FARTHEST = 32  # operations between a root and its norm's result
-NO_STATISTIC = (
-    "the root is not of a mean of squares taken here, as in an optimizer's update or a batch norm "
-    "in inference"
-)
-_NO_VARIANCE = "the root is not of a variance plus an epsilon, as in some optimizers' updates"
-_STOPPED = "a stop_gradient on a statistic gives it other derivatives than a norm's"
-_OBSTACLES = {
-    **dict.fromkeys(("max", "min", "clamp"), "a statistic is clipped, or epsilon is a floor"),
-    "custom_jvp_call": "a statistic passes through a custom_jvp",
-    "custom_vjp_call": "a statistic passes through a custom_vjp",
-}
-
-
-class NearMiss(Exception):
-    """It only resembles a norm. Of several readings, the one that got furthest gives the reason."""
-
-    def __init__(self, reason: str, progress: int = 0) -> None:
-        self.reason, self.progress = reason, progress
+_FARTHEST = 32  # values between a root and its norm's result
 
 
 def recognize(root: Node) -> list[Site]:
     """A site for each result of the root's norm. Raises `NearMiss` if there is none."""
-    misses = [NearMiss(NO_STATISTIC, -1)]
+    nothing = reasons.NO_SQUARES if roots.has_sum(root) else reasons.NO_STATISTIC
+    misses = [NearMiss(nothing, reasons.NOTHING_READ)]
+    counted = roots.counted(root)
     for squared in roots.squared(root):
-        for x in roots.choices_of_x(squared):
+        for x in roots.choices_of_x(squared, counted):
             try:
-                return _with_x(root, x)
+                return _with_x(root, x, counted)
             except NearMiss as miss:
-                if miss.reason == _STOPPED:
+                if miss.reason == reasons.STOPPED:
                     raise
                 misses.append(miss)
     raise max(misses, key=lambda miss: miss.progress)
 
 
 def check_shape(x: Value) -> None:
-    if not x.is_static or x.size == 0:
-        raise NearMiss("x is empty" if x.is_static else "x's shape is symbolic")
+    if not x.is_static:
+        raise NearMiss("x's shape is symbolic")
+    if x.size == 0:
+        raise NearMiss("x is empty")
 
 
-def _with_x(root: Node, x: Value) -> list[Site]:
-    shape = x.shape
-    splits: list[int] = []
+def _with_x(root: Node, x: Value, counted: frozenset[Value]) -> list[Site]:
+    """Reads the root, and starts again whenever that shows groups of channels or a mask."""
     check_shape(x)
+    scope = Scope(x.shape)
+    splits: list[int] = []
     while True:
-        reading = Reading(x, shape)
+        reading = Reading(x, scope, counted)
         try:
-            return _sites(root, reading, splits[0] if len(splits) == 1 else None)
-        except alignment.Split as split:
-            axis, inner = split.axis, split.inner
-            shape = (*shape[:axis], shape[axis] // inner, inner, *shape[axis + 1 :])
+            if scope.mask is None and x.operation == "mul":
+                _look_for_mask_in_x(reading)
+            return _Match(root, reading, splits[0] if len(splits) == 1 else None).sites()
+        except MaskFound as found:
+            scope = Scope(scope.shape, found.mask)
+        except alignments.Split as split:
+            shape, axis, inner = scope.shape, split.axis, split.inner_size
+            scope = Scope((*shape[:axis], shape[axis] // inner, inner, *shape[axis + 1 :]))
             splits.append(axis)
         except Opaque:
-            raise _blocked(reading, _NO_VARIANCE, 0) from None
+            raise reasons.blocked(reading, reasons.NO_VARIANCE, reasons.SQUARES_FOUND) from None
 
 
-def _sites(root: Node, reading: Reading, split: int | None) -> list[Site]:
-    meaning = reading.meaning(root.outputs[0])
-    bases = [s for s in meaning.polynomial.symbols if isinstance(s, Base)] if meaning else []
-    if len(bases) != 1 or (variance := reading.variance(bases[0].polynomial)) is None:
-        raise Opaque
-    epsilon = variance.rest * (1 / variance.factor)
-    if any(each.size != 1 for each in epsilon.symbols):
-        raise _blocked(reading, "what is added to the variance is not one number", 1)
-    if (epsilon.constant or 0) < 0:
-        raise NearMiss("epsilon is negative", 1)
-    common = {
-        "x": in_order(reading.x, reading.shape),
-        "epsilon": epsilon.renamed({each: Placed(each, ()) for each in epsilon.symbols}),
-    }
-    if variance.masked and reading.mask is not None:
-        common["mask"] = symbol(Placed(*reading.mask))
-    problem = _problem(root, reading, variance, split)
-
-    sites = []
-    values = [root.outputs[0]]
-    for value in values:
-        if not (meaning := reading.meaning(value)):
-            continue
-        if (affine := _affine(value, meaning, reading, variance, bases[0])) is not None:
-            gives = {value: Given("y", alignment.of_x(meaning.view))}
-            sites.append(Site(root, reading.shape, problem, common | affine, value, gives))
-        elif len(values) < _FARTHEST:
-            later = (each for node in reading_nodes(value) for each in node.outputs)
-            values += [each for each in later if each not in values]
-    if not sites:
-        raise _without_result(root, reading, variance)
-    sites[0].statistics = _statistics(reading, variance)
-    return sites
+def _look_for_mask_in_x(reading: Reading) -> None:
+    """Where x is already 0 in its padding, the statistics may use no more than the mask's count."""
+    for factor in reading.x.operands:
+        if masks.origin(factor) in reading.counted:
+            own = alignments.of_itself(reading.scope.shape)
+            raise MaskFound(masks.mask_in(factor, reading.x.shape, own))
 
 
-def _problem(root: Node, reading: Reading, variance: Variance, split: int | None) -> Norm:
-    devices = sorted(variance.over.devices, key=repr)
-    groups = [groups for _, groups in devices if groups is not None]
-    if groups and len(devices) > 1:
-        raise NearMiss("statistics are pooled over several kinds of groups of devices", 1)
-    axes = set(variance.over.axes)
-    # Axes of size 1 make no difference, except to the reader of a report.
-    for value, meaning in reading.meanings.items():
-        is_sum = meaning and value.operation == "reduce_sum"
-        if is_sum and value.node and value.operands[0].shape == reading.shape:
-            axes |= {int(a) for a in value.node.params["axes"] if reading.shape[a] == 1}
-    if split is not None and (split in axes) == (split + 1 in axes):
-        split = None
-    return Norm(
-        tuple(sorted(axes)),
-        np.dtype(root.outputs[0].dtype),
-        center=variance.center,
-        axis_names=tuple(name for names, _ in devices for name in names),
-        axis_index_groups=groups[0] if groups else None,
-        channel_axis=split,
-    )
+class _Match:
+    """A root that is of a variance plus an epsilon. Raises `Opaque` or `NearMiss` if it is not."""
 
+    def __init__(self, root: Node, reading: Reading, split_axis: int | None) -> None:
+        self.root, self.reading, self.split_axis = root, reading, split_axis
+        self.mask = reading.scope.mask
+        meaning = reading.meaning(root.outputs[0])
+        reading.looks_for_mask = False  # one that comes after the statistics is only a factor
+        bases = [s for s in meaning.polynomial.symbols if isinstance(s, Base)] if meaning else []
+        variance = as_variance(bases[0].polynomial, reading.scope) if len(bases) == 1 else None
+        if variance is None:
+            raise Opaque
+        self.base: Base = bases[0]
+        self.variance: Variance = variance
 
-def _affine(
-    value: Value, meaning: Meaning, reading: Reading, variance: Variance, base: Base
-) -> dict[str, Polynomial] | None:
-    """The scale and bias, if the value is `whitened * scale + bias`."""
-    scale = meaning.polynomial.cofactor(frozenset([(X, 1), (base, -0.5)]))
-    if value.size != reading.x.size or not scale.terms or not is_outside(scale):
-        return None
-    bias = meaning.polynomial - (symbol(X) - variance.mean) * symbol(base, -0.5) * scale
-    if not is_outside(bias):
-        return None
-    if not math.isclose(variance.factor, 1, rel_tol=1e-12):
-        # As in `x * sqrt(n) * rsqrt(sum(x * x))`, a constant has to make up for the factor.
-        (monomial, constant), *others = scale.terms.items()
-        tolerance = 2 * float(jnp.finfo(value.dtype).eps)
-        makes_up = math.isclose(constant, math.sqrt(variance.factor), rel_tol=tolerance)
-        if others or constant == 1 or not makes_up:
+        self.epsilon = variance.rest * (1 / variance.factor)
+        if any(each.size != 1 for each in self.epsilon.symbols):
+            reason = "what is added to the variance is not one number"
+            raise reasons.blocked(reading, reason, reasons.VARIANCE_READ)
+        if (self.epsilon.constant or 0) < 0:
+            raise NearMiss("epsilon is negative", reasons.VARIANCE_READ)
+
+    def sites(self) -> list[Site]:
+        """Follows the root's readers to each first value that is the normalized x."""
+        sites = []
+        values = [self.root.outputs[0]]
+        for value in values:
+            meaning = self.reading.meaning(value)
+            if meaning is None:
+                continue
+            site = self._site(value, meaning)
+            if site is not None:
+                sites.append(site)
+            elif len(values) < _FARTHEST:
+                for reader in reading_nodes(value):
+                    values += [each for each in reader.outputs if each not in values]
+        if not sites:
+            raise reasons.without_result(self.reading, self.variance)
+        self._check_counts()
+        sites[0].statistics = dict(self._statistics())
+        return sites
+
+    def _site(self, y: Value, meaning: Meaning) -> Site | None:
+        """The site, if y is `(x - mean) * rsqrt(var + epsilon) * scale + bias`."""
+        if y.size != self.reading.x.size:
             return None
-        scale = Polynomial([(monomial, 1.0)])
-    arrays = scale.symbols | bias.symbols
-    placed = {each: Placed(each, alignment.along_x(meaning.view, each)) for each in arrays}
-    parts = {"scale": (scale, number(1)), "bias": (bias, number(0))}
-    return {name: part.renamed(placed) for name, (part, none) in parts.items() if part != none}
+        x = symbol(X)
+        affine = self._scale_and_bias(meaning.polynomial, x)
+        if affine is None and self.mask is not None and self.variance.weighting is None:
+            x *= symbol(MASK)  # the model has put zeros in the padding
+            affine = self._scale_and_bias(meaning.polynomial, x)
+        if affine is None:
+            return None
+        scale, bias = affine
+        if not math.isclose(self.variance.factor, 1, rel_tol=1e-12):
+            scale = self._made_up(scale, y)
+            if not scale.terms:
+                return None
+
+        arrays: dict[Symbol, Polynomial] = {X: in_order(self.reading.x, self.reading.scope.shape)}
+        for each in (scale.symbols | bias.symbols) - {MASK}:
+            arrays[each] = symbol(Placed(each, alignments.axes_of_x_in(meaning.alignment, each)))
+        for each in self.epsilon.symbols:
+            arrays[each] = symbol(Placed(each, ()))
+        operands = {"x": symbol(X), "epsilon": self.epsilon}
+        if scale != number(1):
+            operands["scale"] = scale
+        if bias != number(0):
+            operands["bias"] = bias
+        if self.mask is not None:
+            arrays[MASK] = _placed(self.mask)
+            operands["mask"] = symbol(MASK)
+
+        return Site(
+            self.root,
+            self.reading.scope.shape,
+            self._problem(),
+            {name: each.substituted(arrays) for name, each in operands.items()},
+            y,
+            {y: Given("y", alignments.with_x(meaning.alignment))},
+            padding=self._padding(y, is_zeroed=MASK in x.symbols | scale.symbols),
+        )
+
+    def _scale_and_bias(self, y: Polynomial, x: Polynomial) -> tuple[Polynomial, Polynomial] | None:
+        inverse_root = symbol(self.base, -0.5)
+        (leading,) = (x * inverse_root).terms
+        scale = y.cofactor(leading)
+        normalized = (x - self.variance.mean) * inverse_root
+        bias = y - self.reading.scope.simplified(normalized * scale)
+        for part in (scale, bias):
+            if not all(each == MASK or isinstance(each, Value) for each in part.symbols):
+                return None
+        return (scale, bias) if scale.terms else None
+
+    def _made_up(self, scale: Polynomial, y: Value) -> Polynomial:
+        """The scale, less the constant that makes up for a sum in a mean's place. Else 0.
+
+        That is `sqrt(n)` in `x * sqrt(n) * rsqrt(sum(x * x))`. Any error in it stays in the scale.
+        """
+        (_, constant), *others = scale.terms.items()
+        ratio = constant / math.sqrt(self.variance.factor)
+        if others or constant == 1 or abs(ratio - 1) > 2 * float(jnp.finfo(y.dtype).eps):
+            return number(0)
+        is_rounding = abs(ratio - 1) <= np.finfo(jnp.promote_types(y.dtype, np.float32)).eps
+        return scale * ((1 if is_rounding else ratio) / constant)
+
+    def _problem(self) -> Norm:
+        shape, over = self.reading.scope.shape, self.variance.over
+        devices = sorted(over.devices, key=repr)
+        groups = [groups for _, groups in devices if groups is not None]
+        if groups and len(devices) > 1:
+            reason = "statistics are pooled over several kinds of groups of devices"
+            raise NearMiss(reason, reasons.SURE)
+        axes = set(over.axes)
+        # Axes of size 1 make no difference, except to the reader of a report.
+        for value, meaning in self.reading.meanings.items():
+            if meaning and value.operation == "reduce_sum" and value.operands[0].shape == shape:
+                axes |= {int(axis) for axis in value.params["axes"] if shape[axis] == 1}
+        split = self.split_axis
+        forms_groups = split is not None and (split in axes) != (split + 1 in axes)
+        return Norm(
+            tuple(sorted(axes)),
+            np.dtype(self.root.outputs[0].dtype),
+            center=self.variance.center,
+            axis_names=tuple(name for names, _ in devices for name in names),
+            axis_index_groups=groups[0] if groups else None,
+            channel_axis=split if forms_groups else None,
+            as_written=True,
+            epsilon_may_differ=bool(devices and self.epsilon.symbols),
+        )
+
+    def _padding(self, y: Value, is_zeroed: bool) -> Padding | None:
+        """What it takes to treat the padding as the model does.
+
+        `is_zeroed` says that y is the same with zeros in x's padding.
+        """
+        if self.mask is None:
+            return None
+        odd = NearMiss(reasons.ODD_PADDING, reasons.SURE)
+        weighting = self.variance.weighting
+        if weighting is not None:
+            if self.reading.selects:
+                raise odd
+            if self.mask.is_boolean and weighting.square_power:
+                weighting = weighting._replace(square_power=2)  # the same, with both factors masked
+            weighting = weighting._replace(floored=self.reading.floors_variance)
+            is_zeroed &= self.mask.is_boolean
+            return Padding(zeroed_by="product" if is_zeroed else None, weighting=weighting)
+
+        causes = probing.causes_of_nan(self.reading, self.root, self.root.operands[0])
+        if causes is None or causes != probing.causes_of_nan(self.reading, self.root, y):
+            raise odd
+        over = self.variance.over
+        drops_whole_sets = not over.devices and not over.axes & set(self.mask.axes)
+        if drops_whole_sets and "empty set" not in causes:
+            raise odd  # the mask cancels out of the polynomials, so they say nothing of these sets
+        if is_zeroed and probing.clears_padding(self.reading, self.root, y):
+            return Padding(causes, zeroed_by="where")
+        return Padding(causes, zeroed_by="product" if is_zeroed else None)
+
+    def _check_counts(self) -> None:
+        """A floor was passed over as if its count were never 0. That holds for the set's alone."""
+        over = self.variance.over
+        share = (
+            self.reading.scope.mean(symbol(MASK), over.axes, over.devices) if self.mask else None
+        )
+        for count in self.reading.assumed_nonzero:
+            if self.variance.weighting or share is None or not count.multiple_of(share):
+                raise NearMiss(reasons.ODD_PADDING, reasons.SURE)
+
+    def _statistics(self) -> Iterator[tuple[Value, Given]]:
+        """The values that are the mean or the variance.
+
+        A multiple of one is left to the model: its sum of integers is exact, and n means are not.
+        """
+        statistics = {"mean": self.variance.mean, "var": self.variance.var}
+        for value, meaning in self.reading.meanings.items():
+            if meaning is None or value.operation not in (*ARITHMETIC, *SUMS, *PICKS):
+                continue
+            alignment = {}
+            for axis, stride in alignments.with_x(meaning.alignment).items():
+                if axis.number not in self.variance.over.axes:
+                    alignment[axis] = stride
+            for name, statistic in statistics.items():
+                if not statistic.terms or meaning.polynomial != statistic:
+                    continue
+                causes: frozenset[probing.Cause] | None = frozenset()
+                if self.mask is not None and self.variance.weighting is None:
+                    causes = probing.causes_of_nan(self.reading, self.root, value)
+                if causes is not None:
+                    yield value, Given(name, alignment, causes)
 
 
-def _statistics(reading: Reading, variance: Variance) -> dict[Value, Given]:
-    """The values that are computed as the mean or the variance, or as a multiple of one."""
-    found = {}
-    for value, meaning in reading.meanings.items():
-        if meaning is None or value.operation not in (*ARITHMETIC, *SUMS, "slice", "unstack"):
-            continue
-        for name, statistic in (("mean", variance.mean), ("var", variance.var)):
-            if factor := meaning.polynomial.multiple_of(statistic):
-                view = {
-                    d: s
-                    for d, s in alignment.of_x(meaning.view).items()
-                    if d.axis not in variance.over.axes
-                }
-                found[value] = Given(name, view, factor)
-    return found
-
-
-def _without_result(root: Node, reading: Reading, variance: Variance) -> NearMiss:
-    inside = {Base(m.polynomial) for m in reading.meanings.values() if m}
-    for base in inside:
-        terms: Any = base.polynomial.terms
-        powers = [power for m in terms for name, power in m if isinstance(name, Base)]
-        if powers == [0.5] and len(terms) == 2:
-            return NearMiss("epsilon is added outside the root", 3)
-    count = math.prod(reading.shape[axis] for axis in variance.over.axes)
-    if not math.isclose(variance.factor, 1, rel_tol=1e-12):
-        divisor = count / variance.factor
-        return NearMiss(f"the sum of {count} squares is divided by {divisor:.6g}, not by n", 2)
-    what = "x less its mean" if variance.center else "x"
-    return _blocked(reading, f"the root is of x's statistics, but it does not divide {what}", 2)
-
-
-def _blocked(reading: Reading, otherwise: str, progress: int) -> NearMiss:
-    """The miss, with a better reason if an operation that has one was in the way."""
-    names = [node.name for node in reading.obstacles]
-    if "stop_gradient" in (*names, reading.x.operation):
-        return NearMiss(_STOPPED)
-    sums = [value for value in reading.meanings if value.operation == "reduce_sum"]
-    if sums and all(each.size == reading.x.size for each in sums):
-        return NearMiss("each set holds one value", progress)
-    reason = next((_OBSTACLES[name] for name in names if name in _OBSTACLES), None)
-    return NearMiss(reason or otherwise, progress + (reason is not None))
+def _placed(mask: Mask) -> Polynomial:
+    array = symbol(Placed(mask.value, mask.axes))
+    return number(1) - array if mask.inverted else array

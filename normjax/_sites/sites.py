@@ -2,17 +2,21 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 
 from normjax._problem import steps
 from normjax._problem.operands import Moments, Operands, Results, set_shape
 from normjax._problem.problems import Norm
-from normjax._sites import alignment
-from normjax._sites.alignment import Alignment, Shape
+from normjax._sites import alignments
+from normjax._sites.alignments import Alignment, Shape
 from normjax._sites.graph import Node, Value
 from normjax._sites.polynomials import Polynomial, symbol
+from normjax._sites.probing import Cause
+from normjax._sites.variances import Weighting
+
+OWN_CALL = "normjax_forward"
 
 
 class Placed(NamedTuple):
@@ -23,11 +27,19 @@ class Placed(NamedTuple):
 
 
 class Given(NamedTuple):
-    """A value of the program, as a multiple of one of a norm's results."""
+    """Which of a norm's results a value of the program is."""
 
     result: str  # "y", "total", "mean", or a field of `Moments`
-    view: Alignment
-    factor: float = 1.0
+    alignment: Alignment
+    nan_from: frozenset[Cause] = frozenset()  # what makes the model's own value NaN
+
+
+class Padding(NamedTuple):
+    """How a hand-written norm with a mask differs from one with `Norm.as_written` alone."""
+
+    nan_from: frozenset[Cause] = frozenset()  # what makes a whole set NaN
+    zeroed_by: Literal["where", "product"] | None = None  # how x's padding becomes 0, if it does
+    weighting: Weighting | None = None
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -35,12 +47,13 @@ class Site:
     node: Node  # the root, or normjax's own call
     shape: Shape  # x's, with groups split
     problem: Norm
-    operands: dict[str, Any]  # by name, polynomials in `Placed` arrays
+    operands: dict[str, Any]  # by name: a polynomial in `Placed` arrays, or `Moments` of them
     y: Value
     gives: dict[Value, Given]
     # What else it could give, unless its own operands need that first.
     statistics: Mapping[Value, Given] = dataclasses.field(default_factory=dict)
     implementation: str | None = None
+    padding: Padding | None = None
 
     @property
     def hand_written(self) -> bool:
@@ -52,8 +65,9 @@ class Site:
 
     @property
     def inputs(self) -> list[Value]:
-        polynomials = jax.tree.leaves(self.operands)
-        found = (each.value for polynomial in polynomials for each in polynomial.symbols)
+        found = []
+        for polynomial in jax.tree.leaves(self.operands):
+            found += [each.value for each in polynomial.symbols]
         return sorted(found, key=lambda value: value.index)
 
     @property
@@ -68,20 +82,19 @@ class Site:
         return [name for name in names if given.get(name) is not None]
 
     def inputs_of(self, name: str) -> list[Value]:
-        return [each.value for each in self.operands[name].symbols] if name in self.operands else []
+        return [each.value for each in self._placed(name)]
 
     def axes_of(self, name: str) -> set[int]:
         """The axes that an operand varies along."""
-        placed = self.operands[name].symbols if name in self.operands else ()
-        return {axis for each in placed for axis in each.axes}
+        return {axis for each in self._placed(name) for axis in each.axes}
 
-
-OWN_CALL = "normjax_forward"
+    def _placed(self, name: str) -> set[Placed]:
+        return self.operands[name].symbols if name in self.operands else set()
 
 
 def in_order(value: Value, shape: Shape) -> Polynomial:
     """An array that has the elements of `shape`, which is x's or 1 along each axis."""
-    return symbol(Placed(value, tuple(digit.axis for digit in alignment.whole(shape))))
+    return symbol(Placed(value, tuple(axis.number for axis in alignments.of_itself(shape))))
 
 
 def of_own_call(node: Node) -> Site:
@@ -89,12 +102,13 @@ def of_own_call(node: Node) -> Site:
     given: Operands = node.params["tree"].unflatten(node.operands)[0]
     placed = jax.tree.map(lambda value: in_order(value, value.shape), given)
     operands = {name: each for name, each in placed._asdict().items() if each is not None}
+
     shape = given.x.shape
-    names = [*Results._fields[: 1 + ("residual" in operands)], *Moments._fields]
-    shapes = dict.fromkeys(Moments._fields, set_shape(shape, problem.axes))
-    gives = {
-        value: Given(name, alignment.whole(shapes.get(name, shape)))
-        for value, name in zip(node.outputs, names, strict=False)
-    }
-    implementation = node.params["implementation"]
-    return Site(node, shape, problem, operands, node.outputs[0], gives, {}, implementation)
+    full = Results._fields[:2] if "residual" in operands else Results._fields[:1]
+    results = [Given(name, alignments.of_itself(shape)) for name in full]
+    for name in Moments._fields:
+        results.append(Given(name, alignments.of_itself(set_shape(shape, problem.axes))))
+    gives = dict(zip(node.outputs, results, strict=False))  # it may return no moments
+    site = Site(node, shape, problem, operands, node.outputs[0], gives)
+    site.implementation = node.params["implementation"]
+    return site

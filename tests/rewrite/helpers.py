@@ -71,3 +71,16 @@ def rms(x, axes=-1):
 
 def layer(x, axes=-1):
     return (x - mean(x, axes)) * jax.lax.rsqrt(mean(x * x, axes) - mean(x, axes) ** 2 + 1e-3)
+
+
+def assert_rule(actual, expected, tolerance, nan_stays=True):
+    """What is finite is the same to rounding, and what is not stays so."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for ours, theirs in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        ours, theirs = (np.asarray(each, np.float64) for each in (ours, theirs))
+        finite = np.isfinite(theirs)
+        if nan_stays:
+            np.testing.assert_array_equal(np.isfinite(ours), finite)
+        largest = np.abs(theirs[finite]).max(initial=1)
+        np.testing.assert_allclose(ours[finite], theirs[finite], 0, tolerance * largest)

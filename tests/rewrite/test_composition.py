@@ -1,6 +1,8 @@
 """Transformations inside and outside the rewritten function."""
 
 import functools
+import gc
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +10,12 @@ import numpy as np
 import pytest
 from flax import linen
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType
 
 import normjax
 from normjax._jax import equations, programs
-from tests.rewrite.helpers import assert_close, check, layer, normal, rms
+from tests.rewrite.helpers import assert_close, check, layer, mean, normal, rewrite, rms
 
 X, W = normal((4, 3, 8), (8,), dtype=np.float32)
 TABLE = np.linspace(1, 2, 8, dtype=np.float32)
@@ -68,6 +71,101 @@ def test_looks_inside_while_and_groups_of_devices():
     for function in (loop, mapped(lambda *a: grouped(*a)[0], jax.P("i"), check_vma=False)):
         assert len(normjax.find_norms(function, X, W).found) == 1
         assert_close(normjax.rewrite(function)(X, W), jax.jit(function)(X, W), 1e-5)
+
+
+def test_looks_inside_the_newer_checkpoint():
+    if not hasattr(jax.config, "jax_remat3"):
+        pytest.skip("this JAX has one kind of checkpoint")
+    before = jax.config.jax_remat3
+    jax.config.update("jax_remat3", True)
+    try:
+        assert len(check(jax.checkpoint(lambda x, w: block(x, w)), X, W).found) == 1
+    finally:
+        jax.config.update("jax_remat3", before)
+
+
+def test_a_norm_beside_a_ref_in_a_loop():
+    def decode(x, w):
+        cache = jax.new_ref(jnp.zeros_like(x))
+
+        def step(position):
+            cache[position] = block(x[position] + cache[position - 1], w)
+            return position + 1
+
+        lax.while_loop(lambda position: position < len(x), step, 0)
+        return cache[...]
+
+    assert_close(*(jax.jit(each)(X, W) for each in (normjax.rewrite(decode), decode)), 1e-5)
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_a_replicated_sum_stays_so_under_a_varying_scale(own):
+    def on_device(x, w):
+        y, total = normjax.add_rms_norm(x, x**2) if own else (rms(x + x**2), x + x**2)
+        return y * w[0], total
+
+    specs = {"in_specs": (jax.P(), jax.P("i")), "out_specs": (jax.P("i"), jax.P())}
+    check(jax.shard_map(on_device, mesh=mesh(), **specs), X, X[:, 0])
+
+
+def test_a_block_that_is_called_often_is_rewritten_once():
+    jitted = jax.jit(lambda x, w: block(x, w) @ jnp.outer(w, w))
+
+    def model(x, w):
+        for _ in range(64):
+            x = jitted(x, w)
+        return x
+
+    calls = [jax.make_jaxpr(normjax.rewrite(model))(X, W).eqns for _ in range(2)]
+    assert len(calls[0]) == 64
+    (body,) = {each.params["jaxpr"] for each in (*calls[0], *calls[1])}
+    assert "normjax_forward" in str(body) and len(normjax.find_norms(model, X, W).found) == 64
+
+
+def test_a_rewritten_body_is_forgotten_with_the_original():
+    function = jax.jit(lambda x: rms(x) @ x.mT)
+    body = weakref.ref(jax.make_jaxpr(function)(X).eqns[0].params["jaxpr"])
+    jax.eval_shape(normjax.rewrite(function), X)
+    del function
+    jax.clear_caches()
+    gc.collect()
+    assert body() is None
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_hints_stay(place):
+    def hinted(value, at):
+        if at != place:
+            return value
+        value = lax.with_sharding_constraint(value, jax.NamedSharding(mesh(), jax.P("i")))
+        return checkpoint_name(value, "kept")
+
+    def norm(x, w):
+        x = hinted(x, 0)
+        square = hinted(mean(x * x), 1)
+        return hinted(hinted(x * lax.rsqrt(square + 1e-3), 2) * w, 3)
+
+    report = normjax.find_norms(norm, X, W)
+    assert len(report.skipped) == (place == 1) and len(report.found) == (place != 1)
+    text = str(jax.make_jaxpr(rewrite(norm))(X, W))
+    assert "sharding_constraint" in text and "kept" in text
+
+
+def test_float64_inside_a_float32_program():
+    def far(x):
+        with jax.enable_x64():
+            wide = x.astype(jnp.float64) + 1e9
+            return ((wide - mean(wide)) / wide.std(-1, keepdims=True)).astype(jnp.float32)
+
+    assert_close(*(jax.jit(each)(X) for each in (normjax.rewrite(far), far)), 1e-5)
+
+
+def test_each_device_may_have_its_own_epsilon():
+    def norm(x, epsilon):
+        return x * lax.rsqrt(lax.pmean(mean(x * x), "i") + epsilon.reshape(()) ** 2)
+
+    specs = {"in_specs": jax.P("i"), "out_specs": jax.P("i")}
+    assert len(check(jax.shard_map(norm, mesh=mesh(), **specs), X, W[:4]).found) == 1
 
 
 OUTSIDE = {

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 import normjax
 from tests.rewrite.helpers import check, layer, mean, normal, quickly, rms
@@ -136,6 +137,26 @@ NEAR_MISSES = {
         lambda x, w: (x - mean(x, 1)) * lax.rsqrt(var(x) + E),
     ),
     "an epsilon each": ("one number", lambda x, w: x * lax.rsqrt(mean(x * x) + w * w)),
+    "clipped deviation": (
+        "clipped",
+        lambda x, w: (x - mean(x)) / jnp.clip(x.std(-1, keepdims=True), 0.1, 9),
+    ),
+    "a function of the root": (
+        "passes through tanh",
+        lambda x, w: x / jnp.tanh(jnp.sqrt(mean(x * x))),
+    ),
+    "divided in another call": (
+        "part of it lies inside",
+        lambda x, w: jax.checkpoint(jnp.divide)(x, jnp.sqrt(mean(x * x)) + 0 * x),
+    ),
+    "rooted in another call": (
+        "leaves the call",
+        lambda x, w: x / jax.checkpoint(lambda x: jnp.sqrt(mean(x * x)))(x),
+    ),
+    "named statistic": (
+        "checkpoint_name",
+        lambda x, w: x * checkpoint_name(lax.rsqrt(mean(x * x) + E), "inverse"),
+    ),
     "negative epsilon": ("negative", lambda x, w: x * lax.rsqrt(mean(x * x) - E)),
 }
 
@@ -165,6 +186,28 @@ def test_a_count_that_half_precision_rounds():
     for divide in (lambda s: s / 771, lambda s: s * (1 / 771)):
         norm = lambda x: x * lax.rsqrt(divide((x * x).sum(-1, keepdims=True)) + E)  # noqa: B023, E731
         assert len(normjax.find_norms(norm, x).found) == 1
+
+
+def test_a_constant_near_the_root_of_n_keeps_its_value():
+    (x,) = normal((64, 768), dtype=jnp.bfloat16)
+    y = normjax.rewrite(lambda x: 28 * x * lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + E))(x)
+    assert np.linalg.norm(y.astype(np.float32), axis=-1).mean() == pytest.approx(28, abs=0.02)
+
+
+def test_a_sum_that_is_read_elsewhere_stays_exact():
+    def norm(x):
+        total = x.sum(-1, keepdims=True)
+        differences = x - total / x.shape[-1]
+        return differences * lax.rsqrt(mean(differences**2) + E), total.astype(int)
+
+    x = np.random.default_rng(0).integers(0, 30, (200, 7))
+    np.testing.assert_array_equal(normjax.rewrite(norm)(np.float32(x))[1][:, 0], x.sum(-1))
+
+
+def test_a_file_in_a_folder_named_jax_is_the_users():
+    names = {}
+    exec(compile("def norm(x):\n  return x / (x * x).mean() ** 0.5", "/a/jax/b.py", "exec"), names)
+    assert normjax.find_norms(names["norm"], X).found[0].source == "/a/jax/b.py:2"
 
 
 def test_one_pass_statistics_become_right_far_from_zero():

@@ -11,6 +11,7 @@ from normjax._jax import programs
 from tests.rewrite.helpers import check, layer, mean, normal, quickly, rms
 
 ARGS = normal((2, 3, 8), (2, 3, 8), (8,), (2, 1, 8))
+HALF = np.array([0.5])
 
 
 @jax.custom_jvp
@@ -89,6 +90,16 @@ BLOCKS = {
         lambda x, z, w, s: jnp.maximum(rms(x) * (w - lax.stop_gradient(w)), 0),
         ["scale"],
     ),
+    "a constant after the scale": (lambda x, z, w, s: rms(x) * w * (1 + HALF), ["scale"]),
+    "einsum": (lambda x, z, w, s: nn.silu(jnp.einsum("btd,d->btd", rms(x), w)), ["scale silu"]),
+    "einsum, weight first": (
+        lambda x, z, w, s: jnp.einsum("db,btd->btd", s[:, 0].T, rms(x)),
+        ["scale"],
+    ),
+    "a dense layer's bias": (
+        lambda x, z, w, s: nn.relu(layer(x @ jnp.outer(w, w[::-1]) + jnp.cos(w)) * w),
+        ["input_bias scale relu"],
+    ),
     "exact gelu": (lambda x, z, w, s: nn.gelu(rms(x), approximate=False), [""]),
 }
 
@@ -138,6 +149,12 @@ def test_rounding_points_stay(function, steps):
     ours, theirs = both(x, w)
     assert ours.dtype == theirs.dtype
     assert np.mean(ours != theirs) < 0.01  # without the rounding, a quarter differ
+
+
+def test_nearly_silu_is_not_silu():
+    x = jax.ShapeDtypeStruct((2, 8), jnp.bfloat16)
+    (site,) = normjax.find_norms(lambda x: (y := rms(x)) * nn.sigmoid(1.01 * y), x).found
+    assert site.steps == ()
 
 
 @pytest.mark.usefixtures("x64")

@@ -14,13 +14,15 @@ X = np.float32([[1, 2, 4]])
 assert "normjax_" not in str(jax.make_jaxpr(normjax.layer_norm)(X)), "NORMJAX_PLAIN was ignored"
 del os.environ["NORMJAX_PLAIN"]
 
-def expect_one_warning(word, compute):
+def imported_anew():
     for module in [each for each in sys.modules if each.startswith("normjax")]:
         del sys.modules[module]
+    return importlib.import_module("normjax")
+
+def expect_one_warning(word, compute):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        fresh = importlib.import_module("normjax")
-        compute(fresh)
+        compute(imported_anew())
     (message,) = [str(each.message) for each in caught if "normjax" in str(each.message)]
     assert "plain JAX" in message and word in message, message
 
@@ -44,6 +46,12 @@ for module, names in NEEDED.items():
             run(fresh)
         expect_one_warning(name, restore_and_run)
         setattr(owner, last, value)
+
+# What only checkify needs costs nothing else.
+from jax._src import checkify
+del checkify.nan_error_check
+with warnings.catch_warnings(action="error"):
+    assert "normjax_" in str(jax.make_jaxpr(imported_anew().layer_norm)(X))
 
 jax.interpreters.batching.bdim_at_front = lambda only_one_argument: None
 expect_one_warning("has changed", run)

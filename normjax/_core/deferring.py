@@ -1,0 +1,106 @@
+"""A linear function whose fixed part is computed no sooner than its argument is known.
+
+Autodiff would compute that part in the forward pass and keep it. XLA, given it in the backward
+pass, would run it as early as it could, or share it with the forward pass, and keep it likewise.
+So the function stays one primitive through every transformation, and is held back when lowered.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from normjax._core.plain import is_plain
+from normjax._jax import interfaces, programs, varying
+from normjax._jax.primitives import Lowered, MappedAxis, Operation, Target, Tree, jvp_rule_from
+from normjax._jax.programs import Program
+
+Arrays = list[jax.Array]
+
+
+def deferred(function: Callable[[Tree, Tree], Arrays], fixed: Tree, argument: Tree) -> Arrays:
+    """`function(fixed, argument)`, which must be linear in `argument` and close over no array."""
+    if is_plain():
+        return jax.checkpoint(function)(fixed, argument)
+    program = jax.make_jaxpr(function)(fixed, argument)
+    return _deferred(jax.tree.leaves(fixed), jax.tree.leaves(argument), program=program)
+
+
+def _run(fixed: Arrays, argument: Arrays, *, program: Program) -> Arrays:
+    return programs.run(program, [*fixed, *argument])
+
+
+def _transpose(
+    cotangents: list[jax.Array | None], args: Any, linear: Any, *, program: Program
+) -> tuple[None, list[jax.Array | None]]:
+    fixed, argument = args  # with None for each linear array
+    types = program.in_avals[len(fixed) :]
+    unknown = {i: types[i] for i, is_linear in enumerate(linear[1]) if is_linear}
+    given = {i: each for i, each in enumerate(cotangents) if each is not None}
+    if not given:
+        return None, [None] * len(argument)
+
+    def transposed(known: tuple[Arrays, Any], given: dict[int, jax.Array]) -> Arrays:
+        fixed, argument = known
+
+        def forward(values: dict[int, jax.Array]) -> dict[int, jax.Array]:
+            whole = [values.get(i, each) for i, each in enumerate(argument)]
+            results = _run(fixed, whole, program=program)
+            return {i: results[i] for i in given}
+
+        (found,) = jax.linear_transpose(forward, unknown)(given)
+        return [found[i] for i in unknown]
+
+    found = dict(zip(unknown, deferred(transposed, (fixed, argument), given), strict=True))
+    return None, [found.get(i) for i in range(len(argument))]
+
+
+def _batch(axis: MappedAxis, args: Any, positions: Any, *, program: Program) -> tuple[Arrays, int]:
+    def mapped(fixed: Arrays, argument: Arrays) -> Arrays:
+        one = jax.vmap(lambda *args: _run(*args, program=program), tuple(positions))
+        return one(fixed, argument)
+
+    results = deferred(mapped, *args)
+    return results, [0] * len(results)
+
+
+def _run_when_ready(fixed: Arrays, argument: Arrays, *, program: Program) -> Arrays:
+    return _run(*_ready(fixed, argument), program=program)
+
+
+def _lower_ready(target: Target, *types: Any) -> Lowered:
+    return Lowered(_after_argument if target.platform == "cpu" else _behind_barrier)
+
+
+def _behind_barrier(fixed: Arrays, argument: Arrays) -> tuple[Arrays, Arrays]:
+    return lax.optimization_barrier((fixed, argument))
+
+
+def _after_argument(fixed: Arrays, argument: Arrays) -> tuple[Arrays, Arrays]:
+    """On a CPU, XLA drops barriers before it plans memory, so the small arrays wait by reading."""
+    first = lax.slice(argument[0], (0,) * argument[0].ndim, (1,) * argument[0].ndim).reshape(())
+    never = first < first
+    smallest = min(each.size for each in fixed if jnp.issubdtype(each.dtype, jnp.floating))
+    tied = []
+    for each in fixed:
+        if each.size == smallest:
+            condition, each = varying.alike((never, each))
+            each = jnp.where(condition, jnp.zeros_like(each), each)
+        tied.append(each)
+    return tied, argument
+
+
+_deferred = Operation("normjax_deferred", lambda *_, program: list(program.out_avals))
+_ready = Operation("normjax_ready", lambda fixed, argument: (fixed, argument))
+
+if not interfaces.FAILURE:
+    _deferred.define(_run)
+    _deferred.define_jvp(jvp_rule_from(_run))
+    _deferred.define_transpose(_transpose)
+    _deferred.define_batching(_batch)
+    _deferred.define_expansion(_run, _run_when_ready)
+    # It appears only while the other is lowered, so no transformation meets it.
+    _ready.define(lambda fixed, argument: (fixed, argument))
+    _ready.define_lowering(_lower_ready)
