@@ -37,7 +37,8 @@ def as_at(trail: Trail) -> AbstractContextManager[None]:
     names = require().current_name_stack()
     for equation in trail:
         names += equation.source_info.name_stack
-    return require().user_context(trail[-1].source_info.traceback, name_stack=names)
+    traceback = _until_library(trail)[-1].source_info.traceback
+    return require().user_context(traceback, name_stack=names)
 
 
 def scope(trail: Trail) -> str:
@@ -56,17 +57,27 @@ def _names(trail: Trail) -> list[Any]:
 
 def source_line(trail: Trail) -> str:
     """`file:line` of the innermost code that is not a library's of layers."""
-    libraries = (*_folders(_LAYER_LIBRARIES), *_own_folders(), contextlib.__file__)
+    libraries = _library_folders()
     found = "unknown"
-    for equation in trail:
+    for equation in _until_library(trail):
         for frame in getattr(equation.source_info.traceback, "frames", ()):
             if not frame.file_name.startswith(libraries):
                 found = f"{frame.file_name}:{frame.line_num}"
                 break
-        # JAX traces a library's jitted function once, so its lines tell of its first caller.
-        if equation.primitive.name == "jit" and _is_defined_in(*bodies(equation), libraries):
-            break
     return found
+
+
+def _until_library(trail: Trail) -> Trail:
+    """JAX traces a library's jitted function once, so the lines inside tell of its first caller."""
+    for depth, equation in enumerate(trail[:-1]):
+        is_jit = equation.primitive.name == "jit"
+        if is_jit and _is_defined_in(equation.params["jaxpr"], _library_folders()):
+            return trail[: depth + 1]
+    return trail
+
+
+def _library_folders() -> tuple[str, ...]:
+    return *_folders(_LAYER_LIBRARIES), *_own_folders(), contextlib.__file__
 
 
 def is_from_jax_or_normjax(function: Program) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from normjax._jax import authors
-from normjax._sites.algebra import exponent, unbroadcast
+from normjax._sites.elementwise import exponent, unbroadcast
 from normjax._sites.graph import BROADCAST, CAST, Node, Value, before, reading_nodes
 
 _MOVING = (CAST, BROADCAST, "reshape", "squeeze", "transpose", "pvary", "copy")

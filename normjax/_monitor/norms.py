@@ -11,9 +11,11 @@ from normjax._jax.programs import Equation
 from normjax._monitor import following
 from normjax._monitor.following import earliest_form, true_size, unmoved
 from normjax._sites import roots
-from normjax._sites.algebra import RULES, exponent
+from normjax._sites.algebra import RULES
+from normjax._sites.elementwise import exponent
 from normjax._sites.graph import Graph, Node, Value
-from normjax._sites.recognize import NearMiss, recognize
+from normjax._sites.reasons import NearMiss
+from normjax._sites.recognize import recognize
 from normjax._sites.sites import OWN_CALL
 
 _LARGEST_EPSILON = 0.01

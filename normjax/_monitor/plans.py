@@ -104,7 +104,7 @@ class Planner:
     def _plan(
         self, program: Program, around: tuple[Node, ...], origins: Sequence[int | None]
     ) -> Plan:
-        graph = Graph(program)
+        graph = Graph(program, keep=is_own_call)
         known = {v: i for v, i in zip(graph.inputs, origins, strict=True) if i is not None}
         calls = tuple(equation for node in around for equation in node.trail)
         body, plan = Body(graph, calls, known), Plan(program, graph, len(around))

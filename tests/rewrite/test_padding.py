@@ -70,8 +70,11 @@ def assert_keeps_rule(function, masks, dtype=bool, nan_stays=True):
     )
     for keep in masks:
         for padding in (X, np.nan, 30):
-            results = both(np.where(keep, X, np.float32(padding)), keep.astype(dtype))
-            assert_rule(*results, 1e-3, nan_stays=nan_stays or padding is not np.nan)
+            ours, theirs = both(np.where(keep, X, np.float32(padding)), keep.astype(dtype))
+            has_nan = padding is np.nan
+            assert_rule(ours[0], theirs[0], 1e-4, nan_stays=nan_stays or not has_nan)
+            # Autodiff multiplies a NaN in the padding by a cotangent of 0. A fused norm need not.
+            assert_rule(ours[1], theirs[1], 1e-3, nan_stays=not has_nan)
 
 
 @pytest.mark.parametrize("dtype", [bool, np.float32])
