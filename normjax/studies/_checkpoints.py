@@ -33,7 +33,7 @@ class Checkpoints:
         path = self._folder / str(record.step)
         self._folder.mkdir(parents=True, exist_ok=True)
         items = ocp.args.Composite(
-            state=ocp.args.StandardSave(_by_name(jax.device_get(state))),
+            state=ocp.args.StandardSave(by_name(jax.device_get(state))),
             record=ocp.args.JsonSave(dataclasses.asdict(record)),
         )
         self._orbax.save(path, items)
@@ -56,7 +56,7 @@ class Checkpoints:
             return record
 
     def state(self, like: Any) -> Any:
-        names = _by_name(like)
+        names = by_name(like)
         if not self._whole():
             raise StudyError(f"There is no checkpoint in {self._folder}. Resume the run first.")
         with self._reading() as latest:
@@ -80,7 +80,7 @@ class Checkpoints:
             ) from error
 
 
-def _by_name(state: Any) -> dict[str, Any]:
+def by_name(state: Any) -> dict[str, Any]:
     """Arrays under names such as `variables.params.head.kernel`, free of any library's classes."""
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): leaf

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    model_validator,
+)
 
 from normjax.studies import _limits as limits
 
@@ -32,6 +40,10 @@ def _hashable(value: Any) -> Any:
     return value
 
 
+def _number_as_name(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
 Choice = Annotated[T, BeforeValidator(any_case)]
 Several = Annotated[tuple[T, ...], BeforeValidator(_as_tuple)]
 Axis = Annotated[tuple[T, ...], BeforeValidator(_as_tuple), AfterValidator(_distinct)]
@@ -41,12 +53,16 @@ Width = Annotated[int, Field(ge=1, le=limits.WIDTH)]
 Widths = Annotated[Several[Width], Field(min_length=1, max_length=limits.LAYERS)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+ColumnName = Annotated[str, Field(min_length=1), BeforeValidator(_number_as_name)]
 
 OwnNorm = Literal["mean-std", "local-response", "batch-renorm", "running", "weight", "spectral"]
 FeatureNorm = Literal["none", "batch", "layer", "rms", "group", OwnNorm]
 ImageNorm = Literal[FeatureNorm, "instance"]
-Measure = Literal["statistics", "percentiles", "recalibrated", "layer-gradients", "stages"]
-Task = Literal["classification", "regression"]
+Measure = Literal[
+    "statistics", "percentiles", "recalibrated", "layer-gradients", "stages", "monitor"
+]
+Task = Literal["classification", "regression", "inferred"]
 
 BATCH_NORMS = ("batch", "batch-renorm")
 
@@ -55,8 +71,33 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
-class _Data(Section):
+class _Splits(Section):
     validation_fraction: Share = 0.1
+    folds: Annotated[int, Field(ge=2, le=limits.FOLDS)] | None = None
+    split_seed: Seed | None = None
+    # No key of a config: `Sweep.at` sets it, so that a trial's `[data]` names that trial's data.
+    _fold: int = PrivateAttr(0)
+
+    @property
+    def fold(self) -> int:
+        return self._fold
+
+    def in_fold(self, fold: int) -> Self:
+        section = self.model_copy()
+        section._fold = fold
+        return section
+
+    def in_each_fold(self) -> list[Self]:
+        return [self.in_fold(fold) for fold in range(self.folds or 1)]
+
+    @property
+    def stratified(self) -> bool:
+        """Whether a key asks for scikit-learn's splits, in place of one fixed shuffle."""
+        keys = (self.folds, self.split_seed, getattr(self, "group", None))
+        return any(key is not None for key in keys)
+
+
+class _Data(_Splits):
     test_fraction: Share = 0.2
 
 
@@ -64,10 +105,9 @@ class DigitsData(_Data):
     kind: Literal["digits"]
 
 
-class FashionMnistData(Section):
+class FashionMnistData(_Splits):
     kind: Literal["fashion-mnist"]
     path: str | None = None
-    validation_fraction: Share = 0.1
 
 
 class TextData(_Data):
@@ -80,6 +120,7 @@ class NpzData(_Data):
     kind: Literal["npz"]
     path: str
     task: Choice[Task] | None = None
+    group: str | None = None
     channels: Choice[Literal["first", "last"]] | None = None
     standardize: bool = True
 
@@ -94,11 +135,15 @@ class ImagesData(_Data):
 class CsvData(_Data):
     kind: Literal["csv"]
     path: str
-    label: Annotated[str, Field(min_length=1)]
+    label: ColumnName
+    group: ColumnName | None = None
     task: Choice[Task] | None = None
-    ignore: Several[str] = ()
-    keep: Several[str] = ()
-    categories: Several[str] = ()
+    ignore: Several[ColumnName] = ()
+    keep: Several[ColumnName] = ()
+    categories: Several[ColumnName] = ()
+    header: bool = True
+    names: Several[ColumnName] = ()
+    delimiter: Literal[",", ";", "\t", "|"] | None = None
     decimal: Literal[".", ","] | None = None
     standardize: bool = True
 
@@ -165,7 +210,7 @@ class Train(Section):
     batch_size: Axis[Count] = (32,)
     learning_rate: Axis[Positive] = (1e-3,)
     warmup_steps: Axis[Steps] = (0,)
-    seed: Axis[Annotated[int, Field(ge=0, lt=2**32)]] = (0,)
+    seed: Axis[Seed] = (0,)
     reference_batch_size: Count | None = None
     evaluations: Count = 10
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 30.0
@@ -187,9 +232,16 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        if faults := _model_faults(self) + _train_faults(self):
+        faults = _data_faults(self.data) + _model_faults(self) + _train_faults(self)
+        if faults:
             raise ValueError("\n  ".join(faults))
         return self
+
+
+def _data_faults(data: DataConfig) -> list[str]:
+    if isinstance(data, CsvData) and data.names and data.header:
+        return ["data.names is for a file with no header, so it needs data.header = false"]
+    return []
 
 
 def _model_faults(config: Config) -> list[str]:
@@ -211,7 +263,8 @@ def _model_faults(config: Config) -> list[str]:
             f"model.groups ({model.groups}) must divide each of model.widths {list(model.widths)}"
         )
     if model.library == "flax":
-        if own := [norm for norm in model.norm if norm in get_args(OwnNorm)]:
+        own = [norm for norm in model.norm if norm in get_args(OwnNorm)]
+        if own:
             faults.append(f'model.norm {own} needs model.library = "normjax"')
         if isinstance(model, NormOptions) and model.debias:
             faults.append('model.debias needs model.library = "normjax"')
@@ -220,9 +273,10 @@ def _model_faults(config: Config) -> list[str]:
 
 def _train_faults(config: Config) -> list[str]:
     model, train, faults = config.model, config.train, []
+    lengths = [*train.extended_from, train.length]
     if (train.steps is None) == (train.epochs is None):
         faults.append("give exactly one of train.steps and train.epochs")
-    elif list(lengths := (*train.extended_from, train.length)) != sorted(set(lengths)):
+    elif lengths != sorted(set(lengths)):
         faults.append("train.extended_from must rise, and stay below train.steps or train.epochs")
     plain_sgd = train.optimizer == "sgd" and not train.momentum and not train.weight_decay
     batch_norm = any(norm in BATCH_NORMS for norm in model.norm)
@@ -235,6 +289,7 @@ def _train_faults(config: Config) -> list[str]:
             batch_norm and model.library == "normjax",
             '"batch" in model.norm, and model.library = "normjax"',
         ),
+        "monitor": (set(model.norm) != {"none"}, "a norm to read at, in model.norm"),
         "percentiles": (model.kind == "mlp", 'model.kind = "mlp"'),
         "layer-gradients": (model.kind == "transformer", 'model.kind = "transformer"'),
         "stages": (

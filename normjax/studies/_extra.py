@@ -2,24 +2,21 @@
 
 import importlib.util
 
-_PACKAGES = {
-    "filelock": "filelock",
-    "matplotlib": "matplotlib",
-    "orbax": "orbax-checkpoint",
-    "PIL": "pillow",
-    "pydantic": "pydantic",
-    "sklearn": "scikit-learn",
-    "tqdm": "tqdm",
-}
+_EVERY_STUDY_NEEDS = ("filelock", "matplotlib", "orbax", "PIL", "pydantic", "sklearn", "tqdm")
+_PACKAGE_OF_MODULE = {"orbax": "orbax-checkpoint", "PIL": "pillow", "sklearn": "scikit-learn"}
 
 
 class MissingExtra(ImportError):
     """Its message says what to install."""
 
 
-def require(tensorboard: bool = False) -> None:
-    packages = _PACKAGES | ({"tensorboardX": "tensorboardX"} if tensorboard else {})
-    if missing := [package for module, package in packages.items() if not _is_present(module)]:
+def require(*also: str) -> None:
+    """Checks for the modules that every study needs, and for these too."""
+    missing = []
+    for module in (*_EVERY_STUDY_NEEDS, *also):
+        if not _is_present(module):
+            missing.append(_PACKAGE_OF_MODULE.get(module, module))
+    if missing:
         raise MissingExtra(
             "The training studies need the extra normjax[experiments]. In normjax's source folder, "
             f"run `pip install '.[experiments]'`, or anywhere `pip install {' '.join(missing)}`."

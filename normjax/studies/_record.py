@@ -13,6 +13,8 @@ class Record:
     """What computed the norms: more than one if the trial was resumed on another machine."""
     diagnosis: str | None = None
     """Of a finished trial whose batch norms give other results in inference than in training."""
+    divergence: str | None = None
+    """Of a trial that diverged: where that began. Its first line says it in short."""
 
     @property
     def step(self) -> int:

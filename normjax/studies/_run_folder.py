@@ -19,19 +19,27 @@ from normjax.studies._errors import StudyError, read_text
 from normjax.studies._files import new_folder, write_whole
 from normjax.studies._sweep import Sweep, Trial, parse_config
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _PACKAGES = ("normjax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
 @dataclasses.dataclass(frozen=True)
 class RunFolder:
-    """A run on disk, with its `config`. `RunFolder.open(path)` reads one, and trains nothing.
+    """A run on disk, which `RunFolder.open(path)` reads without training anything.
 
-    >>> from pathlib import Path
-    >>> from normjax.studies import RunFolder
-    >>> RunFolder.open(Path("runs/never-started"))
-    Traceback (most recent call last):
-    normjax.studies._errors.StudyError: runs/never-started has no run.json, so holds no run...
+    Attributes:
+        path: the folder.
+        config: the run's config. `config.trials()` lists the trials, and `config.at(trial)` has
+            the values of one of them.
+        fingerprint: a hash of the data and its splits.
+        versions: of Python and the packages, when the run started.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from normjax.studies import RunFolder
+        >>> RunFolder.open(Path("runs/never-started"))
+        Traceback (most recent call last):
+        normjax.studies._errors.StudyError: runs/never-started has no run.json, so holds no run...
     """
 
     path: Path
@@ -75,13 +83,16 @@ class RunFolder:
         try:
             saved = json.loads(read_text(file, limits.TEXT_BYTES))
             limits.check_document(saved, file)
-            if (version := saved["format_version"]) not in (1, FORMAT_VERSION):
+            version = saved["format_version"]
+            if version not in range(1, FORMAT_VERSION + 1):
                 raise StudyError(
                     f"{file} has format version {version}, and this normjax reads up to version "
                     f"{FORMAT_VERSION}. Resume it with the version that wrote it."
                 )
             if version == 1:
                 _read_as_format_1_did(saved["config"]["data"])
+            if version == 2:
+                _read_as_format_2_did(saved["config"]["data"])
             if data_path is not None:
                 saved["config"]["data"]["path"] = str(data_path.resolve())
             config = parse_config(saved["config"], source=file)
@@ -90,15 +101,22 @@ class RunFolder:
             raise StudyError(f"{file} is damaged: {error!r}.") from None
 
     def check_data(self, data: Dataset | Datasets) -> None:
-        if (now := _fingerprint(_by_section(self.config, data))) != self.fingerprint:
-            raise StudyError(
-                f"The data has changed since {self.path} was started (fingerprint "
-                f"{self.fingerprint}, now {now}). Name the original with --data, or "
-                "start a new run."
-            )
+        """Raises an error unless the data and its splits are those that the run started with."""
+        now = _fingerprint(_by_section(self.config, data))
+        if now == self.fingerprint:
+            return
+        message = (
+            f"The data has changed since {self.path} was started (fingerprint {self.fingerprint}, "
+            f"now {now}). Name the original with --data, or start a new run."
+        )
+        splitter = self.versions.get("scikit-learn")
+        if splitter not in (None, current_versions(self.config).get("scikit-learn")):
+            message += f" If it has not, install scikit-learn {splitter}, which cut its splits."
+        raise StudyError(message)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
+        """Keeps other processes from running this folder, or raises an error if one does."""
         lock = filelock.FileLock(self.path / ".lock", timeout=0)
         try:
             lock.acquire()
@@ -110,9 +128,11 @@ class RunFolder:
             lock.release()
 
     def checkpoints(self, trial: Trial) -> Path:
+        """The folder of a trial's Orbax checkpoints."""
         return self.path / "checkpoints" / trial.name
 
     def write(self, name: str, content: str | bytes) -> None:
+        """Writes a file in the folder, whole or not at all."""
         write_whole(self.path / name, content)
 
 
@@ -121,6 +141,12 @@ def _read_as_format_1_did(data: dict[str, Any]) -> None:
     settled: dict[str, Any] = {"csv": {"keep": ["*"]}, "npz": {"channels": "last"}}
     if data["kind"] in settled:
         data.update(settled[data["kind"]], task="classification")
+
+
+def _read_as_format_2_did(data: dict[str, Any]) -> None:
+    """Its runs took most whole numbers for classes, where a new run asks."""
+    if data["kind"] in ("csv", "npz") and data.get("task") is None:
+        data["task"] = "inferred"
 
 
 def _by_section(config: Sweep, data: Dataset | Datasets) -> Datasets:
@@ -134,7 +160,10 @@ def _fingerprint(data: Datasets) -> str:
 def current_versions(config: Sweep) -> dict[str, str]:
     """Of Python and the packages, and a hash of each factory's file."""
     versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
+    packages = list(_PACKAGES)
+    if any(variant.data.stratified for variant in config.variants):
+        packages.append("scikit-learn")
+    for package in packages:
         try:
             versions[package] = metadata.version(package)
         except metadata.PackageNotFoundError:

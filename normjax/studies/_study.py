@@ -1,23 +1,26 @@
 """Running a sweep: every trial that has not ended, then the report."""
 
 import contextlib
-import itertools
 from typing import Any
 
 import jax
 from tqdm import tqdm
 
+from normjax.studies import _example_scores as example_scores
 from normjax.studies._checkpoints import Checkpoints
-from normjax.studies._data import Dataset, Datasets
+from normjax.studies._data import Dataset, Datasets, describe_all
 from normjax.studies._errors import StudyError
 from normjax.studies._models import shapes_of
+from normjax.studies._models.network import Shapes, Variables
 from normjax.studies._plan import total_steps
 from normjax.studies._record import Record
 from normjax.studies._report import metrics, plots, summary
+from normjax.studies._report.results import gather
 from normjax.studies._report.tensorboard import logging_to
 from normjax.studies._run_folder import RunFolder
-from normjax.studies._sweep import Trial
+from normjax.studies._sweep import Sweep, Trial, Variant
 from normjax.studies._training.learner import Learner
+from normjax.studies._training.measures import final_scores
 from normjax.studies._training.trainer import train
 
 
@@ -25,78 +28,142 @@ def run_study(
     folder: RunFolder, data: Datasets, notices: list[str], *, extended: bool, tensorboard: bool
 ) -> None:
     """Starts or resumes the run in `folder`, which is locked, and writes its tables and plots."""
-    config, steps, records = folder.config, {}, {}
-    # Every record is read before anything is written, so that a damaged one changes no file.
-    for trial in config.trials():
-        variant = config.at(trial)
-        steps[trial] = total_steps(variant.train, trial.batch_size, data[variant.data].train.size)
-        if record := Checkpoints(folder.checkpoints(trial)).record():
-            record.extend_to(steps[trial])
-            records[trial] = record
-    reported: dict[Trial, Record] = {}
-    with contextlib.suppress(StudyError):  # It is absent or damaged, and checkpoints will do.
-        reported = metrics.read(folder)
+    study = _Study(folder, data)
     if extended:
         folder.describe(data)
-        _write_metrics(folder, records, reported)
+        study.write_metrics()
+    study.run_trials(tensorboard)
 
-    logs = folder.path / "tensorboard" if tensorboard else None
-    with tqdm(total=sum(steps.values()), unit="step", mininterval=0.5, dynamic_ncols=True) as bar:
-        for (norm, _), trials in itertools.groupby(steps, lambda t: (t.norm, t.variant)):
-            learner = None
-            for trial in trials:
-                bar.set_description(trial.name)
-                end, record = bar.n + steps[trial], records.get(trial)
-                with logging_to(logs and logs / trial.name) as log:
-                    if record is None or not record.ended:
-                        variant = config.at(trial)
-                        split = data[variant.data]
-                        learner = learner or Learner(variant, norm, shapes_of(split))
-                        checkpoints = Checkpoints(folder.checkpoints(trial))
-                        records[trial] = train(
-                            learner, trial, split, record, checkpoints, bar.update, log
-                        )
-                        _write_metrics(folder, records, reported)
-                    log(records[trial])
-                bar.update(end - bar.n)
-                bar.write(summary.outcome(trial, records[trial]))
-
-    files: dict[str, str | bytes] = {
-        "metrics.csv": metrics.as_csv(config, records),
-        "summary.csv": summary.as_csv(config, records),
-        "summary.md": summary.as_markdown(config, records, notices),
-        **dict(plots.draw(config, records)),
-    }
+    config, records = folder.config, study.records
+    settings = gather(folder, records)
+    files: dict[str, str | bytes] = {"metrics.csv": metrics.as_csv(config, records)}
+    files.update(summary.files(config, settings, describe_all(data), notices))
+    files.update(plots.draw(config, settings))
     for name, content in files.items():
         folder.write(name, content)
 
 
-def _write_metrics(
-    folder: RunFolder, records: dict[Trial, Record], reported: dict[Trial, Record]
-) -> None:
-    """A trial that lost its checkpoint keeps the rows it had, until it has been trained again."""
-    ahead = {t: r for t, r in reported.items() if t not in records or r.step > records[t].step}
-    ended = {t: r for t, r in records.items() if r.ended}
-    folder.write("metrics.csv", metrics.as_csv(folder.config, records | ahead | ended))
+class _Learners:
+    """Keeps the compiled programs of the latest architecture, and lets earlier ones go."""
+
+    def __init__(self, config: Sweep) -> None:
+        self._config = config
+        self._architecture: tuple[str, Variant] | None = None
+        self._by_shapes: dict[Shapes, Learner] = {}  # A fold may lack a category, and so an input.
+
+    def of(self, trial: Trial, data: Dataset) -> Learner:
+        if self._architecture != (trial.norm, trial.variant):
+            self._architecture = (trial.norm, trial.variant)
+            self._by_shapes.clear()
+        shapes = shapes_of(data)
+        if shapes not in self._by_shapes:
+            self._by_shapes[shapes] = Learner(self._config.at(trial), trial.norm, shapes)
+        return self._by_shapes[shapes]
+
+
+class _Study:
+    def __init__(self, folder: RunFolder, data: Datasets) -> None:
+        """Reads every record and writes nothing, so that a damaged one changes no file."""
+        self._folder = folder
+        self._learners = _Learners(folder.config)
+        self._data: dict[Trial, Dataset] = {}
+        self._steps: dict[Trial, int] = {}
+        self.records: dict[Trial, Record] = {}
+        for trial in folder.config.trials():
+            config = folder.config.at(trial)
+            self._data[trial] = data[config.data]
+            examples = self._data[trial].train.size
+            self._steps[trial] = total_steps(config.train, trial.batch_size, examples)
+            record = Checkpoints(folder.checkpoints(trial)).record()
+            if record is not None:
+                record.extend_to(self._steps[trial])
+                self.records[trial] = record
+
+        self._reported: dict[Trial, Record] = {}
+        with contextlib.suppress(StudyError):  # It is absent or damaged, and checkpoints will do.
+            self._reported = metrics.read(folder)
+
+    def run_trials(self, tensorboard: bool) -> None:
+        total = sum(self._steps.values())
+        with tqdm(total=total, unit="step", mininterval=0.5, dynamic_ncols=True) as bar:
+            for trial, steps in self._steps.items():
+                bar.set_description(trial.name)
+                end = bar.n + steps
+                self._run_trial(trial, bar, tensorboard)
+                bar.update(end - bar.n)
+                bar.write(summary.outcome(trial, self.records[trial]))
+
+    def _run_trial(self, trial: Trial, bar: tqdm, tensorboard: bool) -> None:
+        data, record = self._data[trial], self.records.get(trial)
+        steps = self._steps[trial]
+
+        def save_scores(variables: Variables) -> None:
+            scores = final_scores(self._learners.of(trial, data), variables, data, steps)
+            example_scores.write(self._folder, trial, scores)
+
+        logs = self._folder.path / "tensorboard" / trial.name if tensorboard else None
+        with logging_to(logs) as log:
+            if record is None or not record.ended:
+                learner = self._learners.of(trial, data)
+                checkpoints = Checkpoints(self._folder.checkpoints(trial))
+                self.records[trial] = train(
+                    learner, trial, data, record, checkpoints, bar.update, log, save_scores
+                )
+                self.write_metrics()
+            elif record.status == "finished" and not example_scores.read(
+                self._folder, trial, steps
+            ):
+                # Folders of formats 1 and 2 have no such scores, but their checkpoints give them.
+                learner = self._learners.of(trial, data)
+                save_scores(_saved_variables(self._folder, trial, learner))
+            log(self.records[trial])
+
+    def write_metrics(self) -> None:
+        """A trial that lost its checkpoint keeps the rows it had, until it is trained again."""
+        shown = dict(self.records)
+        for trial, reported in self._reported.items():
+            record = self.records.get(trial)
+            if record is None or (not record.ended and reported.step > record.step):
+                shown[trial] = reported
+        self._folder.write("metrics.csv", metrics.as_csv(self._folder.config, shown))
+
+
+def _saved_variables(folder: RunFolder, trial: Trial, learner: Learner) -> Variables:
+    state = Checkpoints(folder.checkpoints(trial)).state(like=learner.init(trial.training_seed))
+    return jax.device_put(state.variables)
 
 
 def load_model(folder: RunFolder, trial: Trial, data: Dataset) -> Any:
-    """A trial's model at its latest checkpoint, in inference mode.
+    """Returns a trial's model at its latest checkpoint, in inference mode.
 
-    >>> from pathlib import Path
-    >>> from tempfile import mkdtemp
-    >>> from normjax.studies import RunFolder, load_data, load_model, main
-    >>> config = Path(mkdtemp(), "tiny.toml")
-    >>> _ = config.write_text('''data.kind = "digits"
-    ... model = {kind = "mlp", norm = "layer", widths = 8}
-    ... train.steps = 1''')
-    >>> _ = main([str(config), "--out", str(config.parent / "run")])
-    tiny: 1 trial...
-    >>> run = RunFolder.open(config.parent / "run")
-    >>> data = load_data(run.config.data)
-    >>> load_model(run, run.config.trials()[0], data)(data.test.inputs[:3]).shape
-    (3, 10)
+    Args:
+        folder: the run.
+        trial: one of `folder.config.trials()`.
+        data: the trial's data, from `load_data(folder.config.at(trial).data)`.
+
+    Returns:
+        The NNX module. For a Linen factory, an object that is called on a batch in the same way,
+        and has the attributes `module` and `variables`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from tempfile import mkdtemp
+        >>> from normjax.studies import RunFolder, load_data, load_model, main
+        >>> config = Path(mkdtemp(), "tiny.toml")
+        >>> _ = config.write_text('''data.kind = "digits"
+        ... model = {kind = "mlp", norm = "layer", widths = 8}
+        ... train.steps = 1''')
+        >>> _ = main([str(config), "--out", str(config.parent / "run")])
+        tiny: 1 trial...
+        >>> run = RunFolder.open(config.parent / "run")
+        >>> data = load_data(run.config.data)
+        >>> load_model(run, run.config.trials()[0], data)(data.test.inputs[:3]).shape
+        (3, 10)
     """
+    if data.fold != trial.fold:
+        raise StudyError(
+            f"The trial is of fold {trial.fold} and the data of fold {data.fold}, so the model may "
+            "have trained on these test examples. Use load_data(folder.config.at(trial).data)."
+        )
     learner = Learner(folder.config.at(trial), trial.norm, shapes_of(data))
-    state = Checkpoints(folder.checkpoints(trial)).state(like=learner.init(trial.seed))
-    return learner.network.model(jax.device_put(state.variables))
+    return learner.network.model(_saved_variables(folder, trial, learner))

@@ -1,5 +1,6 @@
 import itertools
 import pickle
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from PIL import Image
 
 from normjax.studies._config import CsvData, FashionMnistData, ImagesData, NpzData, TextData
-from normjax.studies._data import Examples, builtin, load_data
+from normjax.studies._data import Examples, builtin, csv_file, load_data
 from normjax.studies._data.table import read_table
 from normjax.studies._errors import StudyError
 
@@ -19,7 +20,9 @@ def read(tmp_path):
     def read(content, **keys):
         path = tmp_path / "table.csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_table(CsvData(kind="csv", path=str(path), label="kind", **keys)).parts[0]
+        source = read_table(CsvData(kind="csv", path=str(path), **{"label": "kind", **keys}))
+        inputs, labels = source.examples
+        return Examples(inputs, np.array(source.label_names)[labels])
 
     return read
 
@@ -39,6 +42,11 @@ def read(tmp_path):
         ",width,kind,mass\n0,1.5,oak,-20\n1,2.25,élm,3e2\n2,4,oak,0.125\n",
         TABLE + "Total,,280.125\n",
         "Trees, by kind\n\n" + TABLE,
+        TABLE.replace("\n", "\r"),
+        TABLE.replace(",oak", ', "oak"'),
+        TABLE.replace("0.125", "0.125,,,"),
+        TABLE.replace("é", "e\N{COMBINING ACUTE ACCENT}"),
+        TABLE + "7,,8\n9,NA,1\n3\n",
     ],
 )
 def test_a_table_reads_the_same_however_saved(read, content):
@@ -56,7 +64,10 @@ def test_a_table_reads_the_same_however_saved(read, content):
         ("a,kind\n$5,x\n$7,y\n$9,x\n", "line 2, column 'a': '.5' is not a plain"),
         (TABLE.replace("2.25", '"1,234.5"'), "line 3, column 'width': '1,234.5' is not"),
         (TABLE.replace(".", ","), "line 2 .* no name.*decimal commas"),
-        (TABLE.replace("élm", ""), "line 3, column 'kind': the label is missing"),
+        ("a,kind\n1,\n2,NA\n", "no row has a label"),
+        ('a,b,kind\n1,"x\ny",u\n\n2,z,u\n3O,z,v\n', "line 6, column 'a': '3O' is not"),
+        (TABLE.replace("élm", '"élm'), "Is a quote not closed"),
+        (TABLE.partition("\n")[2], "If it has no header, set data.header = false"),
         (TABLE.replace("élm", "Oak"), "'Oak' and 'oak' on line 2 are nearly the same"),
         (TABLE.replace("élm", "oak."), "nearly the same label"),
         (TABLE.replace("élm", "ｏａｋ"), "nearly the same label"),
@@ -75,6 +86,45 @@ def test_a_possible_thousands_separator_is_not_guessed(read):
     with pytest.raises(StudyError, match=r"line 2.*Set data.decimal"):
         read(content)
     assert read(content, decimal=",").inputs.tolist() == [[1.234], [7]]
+
+
+def test_a_table_may_have_no_header(read):
+    content = TABLE.partition("\n")[2]
+    assert read(content, header=False, label=2, ignore=1).inputs.tolist() == [[-20], [300], [0.125]]
+    keys = {"header": False, "names": ["width", "kind", "mass"]}
+    assert read(content, **keys).labels.tolist() == ["oak", "élm", "oak"]
+    assert read(content.replace(",", ";"), delimiter=";", **keys).inputs[0].tolist() == [1.5, -20]
+    with pytest.raises(StudyError, match=r"Set data\.delimiter"):
+        read(content.replace(",", ";"), **keys)
+    with pytest.raises(StudyError, match=r"data.label names '0', but the columns are \['1', "):
+        read(content, header=False, label=0)
+
+
+def test_a_table_reads_the_same_in_many_pieces(read, monkeypatch):
+    monkeypatch.setattr(csv_file, "_FEWEST_CELLS_IN_A_PIECE", 1)
+    rows = [f"{n / 2},{'ab'[n % 2]},{n % 7}" + "," * (n % 3) + "\n" * (n % 2) for n in range(300)]
+    content = "a,kind,b\n" + "\n".join(rows)
+    inputs, labels = read(content)
+    assert inputs.tolist() == [[n / 2, n % 7] for n in range(300)]
+    assert labels.tolist() == ["a", "b"] * 150
+    with pytest.raises(StudyError, match="line 451 has '9' in column 9"):
+        read(content + "1,a,1,,,,,,9")
+
+
+@pytest.mark.parametrize("form", ["%d", "%.4f"])
+def test_a_table_takes_under_ten_times_its_size_in_memory(tmp_path, form):
+    path = tmp_path / "table.csv"
+    table = np.random.RandomState(0).uniform(0, 10, (30_000 if form == "%d" else 12_000, 16))
+    np.savetxt(path, table, form, ",")
+    data = CsvData(kind="csv", path=str(path), header=False, label=1)
+    read_table(data)  # What it imports must not count.
+    tracemalloc.start()
+    try:
+        load_data(data)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 10 * path.stat().st_size
 
 
 def test_columns_can_be_ignored(read):
@@ -154,7 +204,7 @@ def test_npz_keeps_its_own_test_split(tmp_path):
     [
         ({"images": np.eye(4)}, r"must hold arrays named x and y.*\['images'\]"),
         ({"x": np.eye(4), "y": np.eye(4)}, "not one-hot"),
-        ({"x": np.eye(4), "y": [0, 1, 2, np.nan]}, "finite real numbers or strings"),
+        ({"x": np.eye(4), "y": [0, 1, 2, np.inf]}, "finite real numbers or strings"),
         ({"x": np.eye(4), "y": np.zeros(4)}, "two or more classes"),
         ({"x": np.diag([1, np.nan]), "y": np.arange(2)}, r"x\[1, 1\] is nan"),
         ({"x": np.eye(2), "y": np.arange(2)}, "leaves none to train on"),
@@ -196,8 +246,9 @@ def load_table(tmp_path):
 
 
 def rows_of_splits(count):
-    rest, test = Examples(np.arange(count), np.arange(count)).hold_out(0.2, "")
-    return rest.hold_out(0.1, "")[0].labels, test.labels
+    """The training and test rows, as every release has drawn them."""
+    test, rest = np.split(np.random.RandomState(0).permutation(count), [round(0.2 * count)])
+    return rest[np.random.RandomState(0).permutation(len(rest))][round(0.1 * len(rest)) :], test
 
 
 def test_categories_and_empty_cells_are_fitted_on_the_training_split(load_table):
@@ -257,6 +308,57 @@ def test_whole_number_prices_do_not_become_classes(load_table):
     np.testing.assert_allclose(
         data.in_label_units(data.test.labels)[:, 0], columns["y"][test], atol=0.01
     )
+
+
+def test_prices_that_recur_do_not_become_classes_either(load_table):
+    prices = np.random.RandomState(0).lognormal(5, 0.5, 2000).round()
+    with pytest.raises(StudyError, match="look like quantities"):
+        load_table({"a": np.arange(2000) % 3, "y": prices})
+    for classes in (np.arange(2000) % 200, np.arange(2000) % 20 * 110):
+        assert load_table({"a": np.arange(2000) % 3, "y": classes}).classes
+
+
+def test_rows_with_no_label_are_left_out_with_a_notice(load_table, tmp_path):
+    labels = np.arange(40, dtype=object) / 4
+    labels[[3, 5, 8]] = "", "?", "NaN"
+    data = load_table({"a": np.arange(40) % 3, "y": labels})
+    assert sum(split.size for split in data[:3]) == 37
+    assert data.notices[0] == "Left out the rows with no label: 3 of 40, on the lines [5, 7, 10]."
+
+    np.savez(tmp_path / "d.npz", x=np.arange(12)[:, None], y=[0, 1, np.nan] * 4)
+    data = load_data(NpzData(kind="npz", path=str(tmp_path / "d.npz"), standardize=False))
+    assert all((split.inputs[:, 0] % 3 == split.labels).all() for split in data[:3])
+    assert "y is NaN: 4 of 12" in data.notices[0]
+
+
+def test_past_a_hundred_categories_the_rarest_share_an_input(load_table):
+    towns = np.array([f"t{n:03}" for n in [*range(100)] * 12 + [*range(100, 130)]])
+    data = load_table({"town": towns, "y": np.arange(1230) % 7})
+    train, _ = rows_of_splits(1230)
+    named = np.array(data.features)[data.train.inputs.argmax(axis=1)]
+    assert named.tolist() == [f"town={t if t < 't100' else '(rare)'}" for t in towns[train]]
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_a_column_that_gives_the_label_is_a_possible_leak(load_table, task):
+    random = np.random.RandomState(0)
+    price = random.lognormal(size=200)
+    label = price if task == "regression" else np.digitize(price, [0.7, 1.5])
+    columns = {
+        "noise": random.randn(200),
+        "useful": np.log(price) + 0.4 * random.randn(200),
+        "tax": 0.2 * price,
+        "band": [f"b{n}" for n in np.digitize(price, [0.7, 1.5])],
+        "y": label,
+    }
+    leaks = [n.split("'")[1] for n in load_table(columns).notices if "possible leak" in n]
+    assert leaks == (["tax"] if task == "regression" else ["tax", "band"])
+
+
+def test_a_column_that_is_filled_for_one_class_only_is_a_possible_leak(load_table):
+    left = np.arange(100) % 2
+    columns = {"day_left": [n / 2 if n % 2 else "" for n in range(100)], "y": left}
+    assert "'day_left' is a possible leak" in load_table(columns).notices[0]
 
 
 @pytest.mark.parametrize(
@@ -348,5 +450,13 @@ def test_folders_named_train_and_test_are_splits_and_not_classes(tmp_path):
         (2, 3, 1),
         [1],
     )
+    data = load_images(tmp_path, {"val/a/1.png": Image.new("L", (3, 2))})
+    assert [split.labels.tolist() for split in data[:3]] == [[0, 0, 1, 1], [0], [1]]
+    with pytest.raises(StudyError, match="this data has its own"):
+        load_images(tmp_path, {}, folds=2)
+    (tmp_path / "test").rename(tmp_path / ".test")
+    data = load_images(tmp_path, {})
+    assert ([split.size for split in data[:3]], data.test.labels.tolist()) == ([3, 1, 1], [0])
+    assert "val is the test split" in data.notices[0]
     with pytest.raises(StudyError, match="look like splits"):
-        load_images(tmp_path, {"val/a/1.png": Image.new("L", (3, 2))})
+        load_images(tmp_path, {"cats/1.png": Image.new("L", (3, 2))})

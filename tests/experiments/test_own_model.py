@@ -78,7 +78,7 @@ def test_only_the_setting_whose_modes_disagree_is_diagnosed(swept):
     run, _, rows = swept
     assert [row["model.momentum"] for row in rows] == ["0.5", "1.0"]
     scores, diagnosis = (run.path / "summary.md").read_text().split("## Training and inference")
-    assert "Best by validation loss: norm = batch, model.momentum = 0.5." in scores
+    assert "With one seed, any difference may be chance" in scores and "Best" not in scores
     assert "momentum = 1.0" in diagnosis and "momentum = 0.5" not in diagnosis
     assert "layers.0.layers.1" in diagnosis and "never-updated" in diagnosis
     assert "- Column 'town': 2 categories" in diagnosis
@@ -103,6 +103,38 @@ def test_the_newer_norms_train_and_are_saved(tmp_path):
     assert isinstance(running.layers[1], normjax.nnx.RunningNorm)
     assert isinstance(spectral, normjax.nnx.SpectralNorm)
     assert all((scale[...] != 1).all() for scale in weight.scales.values())
+
+
+OVERFLOWS = """\
+import jax.numpy as jnp
+from flax import nnx
+
+
+class make(nnx.Module):
+    def __init__(self, norm, rngs, width):
+        self.first, self.second, self.third = norm(3), norm(3), norm(3)
+        self.head = nnx.Linear(3, 1, rngs=rngs)
+        self.calls = nnx.BatchStat(jnp.zeros(()))
+
+    def __call__(self, x):
+        self.calls[...] += 1
+        x = self.first(x) * jnp.where(self.calls[...] < 27, 1, jnp.inf)
+        return self.head(self.third(self.second(x)))
+"""
+
+
+def test_norms_are_monitored_and_a_divergence_is_traced_to_its_step_and_norm(tmp_path, capsys):
+    keys = ["--set=model.norm=layer", "--set=train.measure=monitor"]
+    assert main([*prepare(tmp_path, OVERFLOWS), *keys]) == 0
+    assert "It began in step 27, at the norm second." in capsys.readouterr().out
+    run, data, _ = trained(tmp_path / "run")
+    assert "The norm before it, first, still" in (run.path / "summary.md").read_text()
+    assert (run.path / "monitor.png").exists()
+    rows = list(csv.DictReader((run.path / "metrics.csv").read_text().splitlines()))
+    for row in rows[:2]:
+        batch = next(data.train.batches(16, seed=0, start=int(row["step"])))
+        assert float(row["monitor/input_max/first"]) == np.abs(batch.inputs).max()
+        assert float(row["monitor/gradient_rms/third"]) > 0
 
 
 def test_a_built_in_model_wraps_its_layers_in_a_weight_norm():
@@ -151,13 +183,18 @@ class make(nn.Module):
 
 
 def test_a_linen_model_is_trained_diagnosed_and_recalibrated(tmp_path):
-    keys = ["model.momentum=1.0", "train.weight_decay=0.01", "train.measure=recalibrated"]
+    keys = [
+        "model.momentum=1.0",
+        "train.weight_decay=0.01",
+        "train.measure=[recalibrated, monitor]",
+    ]
     assert main([*prepare(tmp_path, LINEN_NET), *(f"--set={key}" for key in keys)]) == 0
     run, data, (row,) = trained(tmp_path / "run")
     model = load_model(run, run.config.trials()[0], data)
     outputs = jax.jit(lambda v: model.module.apply(v, data.test.inputs, False))(model.variables)
     loss = np.mean((np.asarray(outputs) - data.test.labels) ** 2)
     assert float(row["test_loss_mean"]) == pytest.approx(loss, rel=1e-4)
+    assert "monitor/gradient_rms/TrialNorm_0.BatchNorm_0" in (run.path / "metrics.csv").read_text()
     # With a momentum of 1 the moving statistics never move, which both tools must notice.
     assert "never-updated" in (run.path / "summary.md").read_text()
     assert float(row["recalibrated_test_rmse_mean"]) < 0.9 * float(row["test_rmse_mean"])

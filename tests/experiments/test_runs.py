@@ -151,6 +151,29 @@ def test_a_run_saved_in_format_2_resumes(tmp_path):
     )
 
 
+def test_a_run_saved_in_format_3_is_compared_and_resumes(tmp_path):
+    """Two norms in two folds of groups, with only its last checkpoint. Never write it anew."""
+    folder = shutil.copytree(SAVED / "format_3", tmp_path / "old")
+    assert cli.main(["compare", str(folder), f"--out={tmp_path / 'compared'}"]) == 0
+    (then,), (now,) = (table(f / "differences.csv") for f in (folder, tmp_path / "compared"))
+    for name in ("difference", "low", "high"):
+        assert float(now[name]) == pytest.approx(float(then[name]))
+    before = table(folder / "metrics.csv")
+    assert run(folder, "--data", SAVED / "flats.csv") == 0
+    for old, new in zip(before, table(folder / "metrics.csv"), strict=True):
+        assert float(new["test_rmse"]) == pytest.approx(float(old["test_rmse"]), rel=1e-4)
+
+
+def test_a_format_2_run_keeps_the_classes_that_a_new_run_would_question(tmp_path):
+    folder = shutil.copytree(SAVED / "format_2", tmp_path / "old")
+    description = json.loads((folder / "run.json").read_text())
+    description["config"]["data"]["task"] = None
+    (folder / "run.json").write_text(json.dumps(description))
+    rows = "".join(f"{n % 3},{n % 60 * 7}\n" for n in range(200))
+    (tmp_path / "d.csv").write_text("area,rent\n" + rows)
+    assert len(load_data(RunFolder.open(folder, tmp_path / "d.csv").config.data).classes) == 60
+
+
 def test_an_existing_folder_is_never_overwritten(copy, capsys):
     before = contents(copy)
     assert run(CONFIG, "--out", copy) == 2
@@ -174,6 +197,9 @@ def test_a_diverged_trial_is_recorded_and_the_sweep_goes_on(tmp_path):
     rows = table(tmp_path / "run/summary.csv")
     assert [(row["diverged"], row["chosen"]) for row in rows] == [("1", "False"), ("0", "True")]
     assert table(tmp_path / "run/metrics.csv")[1]["status"] == "diverged"
+    summary = (tmp_path / "run/summary.md").read_text()
+    assert "Not compared, because trials diverged: norm = none, learning_rate = 1e+30." in summary
+    assert "It began in step 2, with a loss of" in summary
 
 
 @pytest.mark.parametrize(

@@ -11,16 +11,21 @@ _COMMAND = "normjax train"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """`normjax train`, given its arguments: starts the study of a config, or resumes a run folder.
+    """Runs `normjax train`, which starts the study of a config or resumes a run folder.
 
-    Returns the exit status: 0 when the sweep has ended, 2 for a fault in the config, data or
-    folder, and 130 after Ctrl-C.
+    Args:
+        argv: the command's arguments. The default is those of this process.
 
-    >>> from normjax.studies import main
-    >>> main(["digits", "--set", "train.seed=[0, 1]", "--check"])
-    A conv net with batch norm on digits: 2 trials
-    ...
-    0
+    Returns:
+        The exit status: 0 when the sweep has ended, 2 for a fault in the config, data or folder,
+        and 130 after Ctrl-C.
+
+    Example:
+        >>> from normjax.studies import main
+        >>> main(["digits", "--set", "train.seed=[0, 1]", "--check"])
+        A conv net with batch norm on digits: 2 trials
+        ...
+        0
     """
     return main_as(_COMMAND, argv)
 
@@ -53,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace, command: str = _COMMAND) -> int:
     def work() -> int:
-        _extra.require(options.tensorboard)
+        _extra.require()
         from normjax.studies._commands.training import dispatch
 
         return dispatch(options, command)

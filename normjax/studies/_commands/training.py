@@ -14,7 +14,7 @@ from normjax.studies import _extra, _fit
 from normjax.studies import _limits as limits
 from normjax.studies._config import FactoryModel
 from normjax.studies._config_file import find_config, load_config
-from normjax.studies._data import Datasets, load_data
+from normjax.studies._data import Datasets, describe_all, load_folds
 from normjax.studies._errors import StudyError, read_text
 from normjax.studies._extension import extend
 from normjax.studies._run_folder import RunFolder, current_versions
@@ -22,9 +22,11 @@ from normjax.studies._sweep import Sweep
 
 
 def dispatch(options: argparse.Namespace, command: str) -> int:
-    source = (
-        options.source if (options.source / "run.json").exists() else find_config(options.source)
-    )
+    if options.tensorboard:
+        _extra.require("tensorboardX")
+    source = options.source
+    if not (source / "run.json").exists():
+        source = find_config(source)
     if options.copy:
         return _copy(source, options, command)
     if source.is_dir():
@@ -76,9 +78,13 @@ def _load(config: Sweep) -> Datasets:
     """Also finds every fault that can be found without training."""
     sections = dict.fromkeys(variant.data for variant in config.variants)
     limits.check("The variants of [data]", len(sections), limits.DATA_VARIANTS, "Sweep fewer.")
-    data = {section: load_data(section) for section in sections}
+    data: Datasets = {}
+    for section in sections:
+        folds = section.in_each_fold()
+        data.update(zip(folds, load_folds(section, [each.fold for each in folds]), strict=True))
     for variant in config.variants:
-        _fit.check_fit(variant, data[variant.data])
+        for section in variant.data.in_each_fold():
+            _fit.check_fit(variant, data[section])
     tried = []
     for variant, norm in itertools.product(config.variants, config.model.norm):
         model = variant.model
@@ -106,8 +112,12 @@ def _announce(config: Sweep, data: Datasets, changes: list[str], in_full: bool) 
     """Prints what is about to be trained, and returns the notices among that."""
     count = len(config.trials())
     print(f"{config.title}: {count} trial{'s' * (count > 1)}")
-    print(*dict.fromkeys(f"Data: {each}" for each in data.values()), sep="\n")
-    of_data = (notice for each in data.values() for notice in each.notices)
+    for line in describe_all(data):
+        print(f"Data: {line}")
+    of_data = []
+    for dataset in data.values():
+        if not dataset.fold:  # The other folds' notices would be nearly the same.
+            of_data += dataset.notices
     notices = list(dict.fromkeys([*of_data, *_fit.notices(config), *changes]))
     for notice in notices:
         print(f"Notice: {notice}")
@@ -128,7 +138,8 @@ def _train(
 ) -> int:
     print(f"Run folder: {folder.path}", flush=True)
     tensorboard = options.tensorboard or (folder.path / "tensorboard").is_dir()
-    _extra.require(tensorboard)
+    if tensorboard:
+        _extra.require("tensorboardX")
     try:
         # Imports Flax, Orbax and Matplotlib, which a check need not wait for.
         from normjax.studies._study import run_study

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from normjax.studies import _limits as limits
-from normjax.studies._data.dataset import Examples, Source
+from normjax.studies._data.dataset import Examples, Source, joined
 from normjax.studies._errors import StudyError, read_text
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -21,17 +21,17 @@ def read_digits() -> Source:
     from sklearn.datasets import load_digits  # Takes a second, and only this needs it.
 
     digits = load_digits()
-    return Source([Examples(digits.images.astype(np.float32) / 16, digits.target)])
+    return Source(Examples(digits.images.astype(np.float32) / 16, digits.target))
 
 
 def read_fashion_mnist(path: str | None) -> Source:
     folder = Path(path or DEBIAN_FASHION_MNIST)
-    return Source([_read_idx_pair(folder, prefix) for prefix in ("train", "t10k")])
+    return joined([_read_idx_pair(folder, prefix) for prefix in ("train", "t10k")])
 
 
 def read_characters(path: str | None, context: int) -> Source:
     text = read_text(Path(path), limits.TEXT_BYTES) if path else _king_james_bible()
-    return Source([_cut_text(text, context)])
+    return Source(_cut_text(text, context))
 
 
 def _read_idx_pair(folder: Path, prefix: str) -> Examples:
@@ -43,8 +43,10 @@ def _read_idx_pair(folder: Path, prefix: str) -> Examples:
 
 
 def _read_idx(folder: Path, name: str, rank: int) -> np.ndarray:
-    path = next((p for p in (folder / name, folder / f"{name}.gz") if p.is_file()), None)
-    if path is None:
+    path = folder / name
+    if not path.is_file():
+        path = folder / f"{name}.gz"
+    if not path.is_file():
         raise StudyError(
             f"Fashion-MNIST is missing: there is no {name} or {name}.gz in {folder}. On Debian or "
             "Ubuntu, run `sudo apt-get install dataset-fashion-mnist`. Elsewhere, download the "

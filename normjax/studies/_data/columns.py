@@ -1,12 +1,19 @@
-"""What a table's column is: numbers, categories, labels, or nothing to learn from."""
+"""What a table's column is: numbers, categories, labels, groups, or nothing to learn from."""
 
 import math
 import re
-from collections.abc import Collection
 
 import numpy as np
 
-from normjax.studies._data.cells import Cell, mostly_numbers, name_key, number, parse
+from normjax.studies._data.cells import (
+    Cells,
+    is_empty,
+    lacks_number,
+    mostly_numbers,
+    name_key,
+    parse,
+    read_numbers,
+)
 from normjax.studies._data.dataset import Column
 from normjax.studies._errors import StudyError
 from normjax.studies._limits import brief
@@ -18,92 +25,124 @@ _BOOLEANS = ("true", "false", "yes", "no")
 _FEW = 8  # So few distinct texts are categories, if any repeats.
 
 
-def read_inputs(
-    features: dict[str, list[Cell]],
-    numbers: Collection[str],
-    kept: Collection[str],
-    decimal: str,
-    notices: list[str],
-) -> tuple[tuple[Column, ...], list[list[float]]]:
-    """The columns to learn from, and their values: NaN if empty, and for a category its index."""
-    columns, inputs = [], []
-    for key, cells in features.items():
-        name = cells[0].column
-        reason = _why_left_out(cells, key in numbers, alone=len(features) == 1)
-        if all(cell.is_empty for cell in cells):
-            notices.append(f"Left out column {brief(name)}: it is empty.")
-        elif reason and key not in kept:
-            fix = "List it in data.keep to use it."
-            notices.append(f"Left out column {brief(name)}: {reason}. {fix}")
-        elif key in numbers:
-            fix = "list the column in data.categories or data.ignore"
-            columns.append(Column(name))
-            inputs.append([math.nan if c.lacks_number else number(c, decimal, fix) for c in cells])
-        else:
-            column, indices = _categories(cells, notices)
-            columns.append(column)
-            inputs.append(indices)
-    if not columns:
-        raise StudyError(" ".join(["no column is left to use as an input.", *notices]))
-    return tuple(columns), inputs
-
-
-def _why_left_out(cells: list[Cell], is_number: bool, alone: bool) -> str | None:
-    name, texts = cells[0].column, [cell.text for cell in cells if not cell.is_empty]
-    distinct = len(set(texts))
-    if _PANDAS_INDEX.fullmatch(name):
+def why_left_out(cells: Cells, is_number: bool, alone: bool) -> str | None:
+    """`alone` says whether it is the only column besides the label."""
+    if _PANDAS_INDEX.fullmatch(cells.name):
         return "it is pandas' index"
     if not is_number:
-        if 2 * distinct > len(texts) and (distinct > _FEW or distinct == len(texts) > 2):
-            return f"{distinct} distinct texts in {len(texts)} cells are identifiers or remarks"
-    elif 10 * distinct >= 9 * len(cells) and all(map(_WHOLE.fullmatch, texts)):
-        if _ID_NAME.search(name):
-            return "its name and its distinct whole numbers are those of identifiers"
-        counts = ([str(row + start) for row in range(len(cells))] for start in (0, 1))
-        digits = [_WHOLE.sub(r"\1", text) for text in texts]
-        if digits in counts and len(cells) > _FEW and not alone:
-            return "it counts the rows"
+        filled = ~cells.where(is_empty)
+        count, distinct = filled.sum(), cells.count_distinct(filled)
+        if 2 * distinct > count and (distinct > _FEW or distinct == count > 2):
+            return f"{distinct} distinct texts in {count} cells are identifiers or remarks"
+        return None
+
+    if 10 * len(cells.texts) < 9 * len(cells):
+        return None  # Too many repeat.
+    if cells.first(lambda text: not (is_empty(text) or _WHOLE.fullmatch(text))):
+        return None
+    if 10 * cells.count_distinct(~cells.where(is_empty)) < 9 * len(cells):
+        return None
+    if _ID_NAME.search(cells.name):
+        return "its name and its distinct whole numbers are those of identifiers"
+    if len(cells) > _FEW and not alone and _counts_the_rows(cells):
+        return "it counts the rows"
     return None
 
 
-def _categories(cells: list[Cell], notices: list[str]) -> tuple[Column, list[float]]:
-    texts = [None if cell.is_empty else " ".join(cell.text.split()) for cell in cells]
-    if all(text.casefold() in _BOOLEANS for text in texts if text):
-        texts = [text and text.casefold() for text in texts]
-    categories = sorted({text for text in texts if text})
+def _counts_the_rows(cells: Cells) -> bool:
+    start = 0 if cells.at(0).text.startswith("0") else 1
+    for count, index in enumerate(cells.text_of_row, start):
+        whole = _WHOLE.fullmatch(cells.texts[index])
+        if whole is None or whole[1] != str(count):
+            return False
+    return True
+
+
+def read_categories(cells: Cells, notices: list[str]) -> tuple[Column, np.ndarray]:
+    """The column, and each row's index among its categories, or NaN if it is empty."""
+    are_booleans = all(is_empty(text) or text.casefold() in _BOOLEANS for text in cells.texts)
+
+    def category(text: str) -> str:
+        return text.casefold() if are_booleans else " ".join(text.split())
+
+    categories = sorted({category(text) for text in cells.texts if not is_empty(text)})
+    twins = _nearly_the_same(categories)
+    if twins:
+        notices.append(
+            f"Column {brief(cells.name)} has both {brief(twins[0])} and {brief(twins[1])}, which "
+            "stay two categories. If they are one, spell it one way."
+        )
+    indices = {text: index for index, text in enumerate(categories)}
+    values = cells.map(lambda text: indices.get(category(text), math.nan), np.float64)
+    return Column(cells.name, tuple(categories)), values
+
+
+def _nearly_the_same(texts: list[str]) -> tuple[str, str] | None:
     spellings: dict[str, str] = {}
-    for text in categories:
-        if (other := spellings.setdefault(name_key(text), text)) != text:
-            notices.append(
-                f"Column {brief(cells[0].column)} has both {brief(other)} and {brief(text)}, which "
-                "stay two categories. If they are one, spell it one way."
-            )
-            break
-    index = {text: float(i) for i, text in enumerate(categories)}
-    return Column(cells[0].column, tuple(categories)), [index[t] if t else math.nan for t in texts]
+    for text in texts:
+        earlier = spellings.setdefault(name_key(text), text)
+        if earlier != text:
+            return earlier, text
+    return None
 
 
-def read_labels(cells: list[Cell], task: str | None, decimal: str) -> np.ndarray:
-    """Numbers if all of them are, and otherwise the names of classes."""
-    for cell in cells:
-        if (cell.is_empty and cell.text not in ("null", "Null")) or cell.text == "NA":
-            raise StudyError(
-                f"{cell}: the label is missing, got {cell.text!r}. Fill it in, or drop the row."
-            )
-    numbers = np.array([parse(cell.text, decimal) for cell in cells])
-    if np.isfinite(numbers).all():
-        return numbers
-    many = len({cell.text for cell in cells}) > 2 * _FEW
-    if task == "regression" or (task is None and many and mostly_numbers(cells)):
+def _are_quantities(labels: Cells, task: str | None) -> bool:
+    """Whether the labels must all be numbers, so that any other is a slip and not a class."""
+    if task in ("regression", "classification"):
+        return task == "regression"
+    return labels.count_distinct(np.ones(len(labels), bool)) > 2 * _FEW and mostly_numbers(labels)
+
+
+def unlabelled_rows(labels: Cells, task: str | None) -> np.ndarray:
+    if _are_quantities(labels, task):
+        return labels.where(lacks_number)
+    # "null" and "none" may well name a class, while "NULL" and "NA" are what programs write.
+    return labels.where(
+        lambda text: text == "NA" or (is_empty(text) and text not in ("null", "Null"))
+    )
+
+
+def read_labels(
+    labels: Cells, task: str | None, decimal: str, notices: list[str]
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Numbers, if all of them are. Otherwise indices into the names of classes, and those."""
+    all_numbers = all(math.isfinite(parse(text, decimal)) for text in labels.texts)
+    if all_numbers or _are_quantities(labels, task):
         fix = 'set data.task = "classification" if the labels are classes'
-        return np.array([number(cell, decimal, fix) for cell in cells])
-    spellings: dict[str, Cell] = {}
-    for cell in cells:
-        first = spellings.setdefault(name_key(cell.text), cell)
-        if first.text != cell.text:
-            raise StudyError(
-                f"{cell}: {brief(cell.text)} and {brief(first.text)} on line {first.line} are "
-                "nearly the same label. Spell one class one way, or give two classes more "
-                "distinct names."
+        return read_numbers(labels, decimal, fix), ()
+
+    names = list(dict.fromkeys(labels.texts))
+    twins = _nearly_the_same(names)
+    if twins:
+        earlier, later = (labels.first(text.__eq__) for text in twins)
+        assert earlier is not None and later is not None
+        raise StudyError(
+            f"{later}: {brief(later.text)} and {brief(earlier.text)} on line {earlier.line} are "
+            "nearly the same label. Spell one class one way, or give two classes more distinct "
+            "names."
+        )
+    for name in names:
+        if lacks_number(name):
+            notices.append(
+                f"The label {brief(name)} is taken as a class. If it means that a row has no "
+                "label, empty those cells."
             )
-    return np.array([cell.text for cell in cells], dtype=object)
+    names.sort()
+    indices = {name: index for index, name in enumerate(names)}
+    return labels.map(indices.__getitem__, np.int32), tuple(names)
+
+
+def read_groups(cells: Cells) -> np.ndarray:
+    """A number for each row's group. Spellings that differ in case or spacing are one group."""
+    empty = cells.first(is_empty)
+    if empty is not None:
+        raise StudyError(
+            f"{empty}: the row has no group, got {empty.text!r}. Fill it in, or drop the row."
+        )
+    numbers: dict[str, int] = {}
+
+    def number(text: str) -> int:
+        whole = _WHOLE.fullmatch(text)  # 7 and 7.0 are one group too.
+        return numbers.setdefault(whole[1] if whole else name_key(text), len(numbers))
+
+    return cells.map(number, np.int32)

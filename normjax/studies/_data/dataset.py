@@ -1,16 +1,13 @@
 """A data set's three splits, and the order in which training sees the examples."""
 
-import hashlib
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from normjax.studies._errors import StudyError
 from normjax.studies._limits import brief
 
-# NumPy promises the same stream in every version for RandomState, but not for default_rng.
-_Random = np.random.RandomState
+_CLASSES_NAMED = 9  # at most, in a data set's description
 
 
 class Examples(NamedTuple):
@@ -24,23 +21,13 @@ class Examples(NamedTuple):
     def take(self, index: np.ndarray | slice) -> Self:
         return type(self)(self.inputs[index], self.labels[index])
 
-    def hold_out(self, fraction: float, key: str) -> tuple[Self, Self]:
-        """Splits into the rest and a random `fraction`, the same way in every run."""
-        count = max(1, round(fraction * self.size))
-        if count >= self.size:
-            raise StudyError(
-                f"{key} = {fraction} takes {count} of {self.size} examples and leaves none to "
-                "train on. Lower it, or bring more data."
-            )
-        order = _Random(0).permutation(self.size)
-        return self.take(order[count:]), self.take(order[:count])
-
     def batches(self, batch_size: int, seed: int, start: int = 0) -> Iterator[Self]:
         """Full batches without end, shuffled anew each epoch, from step `start` on."""
         per_epoch = self.size // batch_size
         epoch, first = divmod(start, per_epoch)
         while True:
-            order = _Random([seed, epoch]).permutation(self.size)
+            # NumPy promises the same stream in every version for RandomState, not for default_rng.
+            order = np.random.RandomState([seed, epoch]).permutation(self.size)
             for index in range(first, per_epoch):
                 yield self.take(order[index * batch_size : (index + 1) * batch_size])
             epoch, first = epoch + 1, 0
@@ -55,13 +42,32 @@ class Column(NamedTuple):
 class Source(NamedTuple):
     """What a reader found, before any split or arithmetic."""
 
-    parts: list[Examples]
-    """All the examples, or those for training and those for test if the source divides them."""
+    examples: Examples
     notices: tuple[str, ...] = ()
+    test_size: int = 0
+    """If the source has its own test split, that is so many examples at the end."""
+    validation_size: int = 0
+    """If it has its own validation split too, that is so many examples before those."""
+    label_names: tuple[str, ...] = ()
+    """If there are any, they are sorted, and the labels are their indices."""
+    groups: np.ndarray | None = None
+    """For `data.group`: each example's group, numbered from 0."""
     columns: tuple[Column, ...] = ()
     """Of a table, in which NaN is an empty cell."""
     fingerprint: str | None = None
     """If the examples are not the same on every machine."""
+
+
+def joined(parts: list[Examples]) -> Source:
+    """A source of one part, of a training and a test part, or with a validation part between."""
+    if len(parts) == 1:
+        return Source(parts[0])
+    inputs = np.concatenate([part.inputs for part in parts])
+    labels = np.concatenate([part.labels for part in parts])
+    validation_size = parts[1].size if len(parts) == 3 else 0
+    return Source(
+        Examples(inputs, labels), test_size=parts[-1].size, validation_size=validation_size
+    )
 
 
 class Dataset(NamedTuple):
@@ -78,6 +84,10 @@ class Dataset(NamedTuple):
     """Of a table: the name of each input."""
     label_mean: np.ndarray | float = 0.0
     label_std: np.ndarray | float = 1.0
+    fold: int | None = None
+    """With `data.folds`: which of them is the test split."""
+    test_groups: np.ndarray | None = None
+    """With `data.group`: a number for the group of each test example."""
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -92,18 +102,22 @@ class Dataset(NamedTuple):
         return np.asarray(standardized).reshape(-1, self.outputs) * self.label_std + self.label_mean
 
     def __str__(self) -> str:
-        names = f" ({', '.join(map(brief, self.classes))})" if len(self.classes) < 10 else ""
-        task = f"{len(self.classes)} classes{names}" if self.classes else "regression"
-        return (
-            f"{self.train.size} training, {self.validation.size} validation and {self.test.size} "
-            f"test examples of shape {self.input_shape}, {task}, fingerprint {self.fingerprint}"
-        )
+        return describe([self])
 
 
-def fingerprint(splits: list[Examples]) -> str:
-    digest = hashlib.sha256()
-    for split in splits:
-        for array in split:
-            digest.update(str(array.shape).encode())
-            digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()[:16]
+def describe(folds: list[Dataset]) -> str:
+    """The sizes of the splits, the task and the fingerprint, in one line."""
+
+    def size(split: str) -> str:
+        sizes = [getattr(fold, split).size for fold in folds]
+        return f"{min(sizes)} to {max(sizes)}" if len(set(sizes)) > 1 else str(sizes[0])
+
+    first = folds[0]
+    task = f"{len(first.classes)} classes" if first.classes else "regression"
+    if 0 < len(first.classes) <= _CLASSES_NAMED:
+        task += f" ({', '.join(map(brief, first.classes))})"
+    each = f"{len(folds)} folds, each with " if len(folds) > 1 else ""
+    return (
+        f"{each}{size('train')} training, {size('validation')} validation and {size('test')} test "
+        f"examples of shape {first.input_shape}, {task}, fingerprint {first.fingerprint}"
+    )

@@ -1,70 +1,112 @@
-"""Filling a table's empty cells and encoding its categories, by the training split alone."""
+"""A table's columns as inputs: filled in, and scaled or one-hot, by the training split alone."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from normjax.studies import _limits as limits
 from normjax.studies._data.dataset import Column
+from normjax.studies._data.scaling import Scale, measure_scale, scaled
+from normjax.studies._data.splitting import Split
 from normjax.studies._limits import brief
 
 _MOST_CATEGORIES = 100  # The rarest of any more share one input.
+_NO_INPUT = -1
+
+
+class _Encoding(NamedTuple):
+    names: list[str]
+    """Of the inputs that the column becomes."""
+    fill: float
+    """What an empty cell gets."""
+    scale: Scale = Scale()
+    input_of_category: np.ndarray | None = None
+
+
+def most_inputs(columns: Sequence[Column]) -> int:
+    return sum(min(len(column.categories), _MOST_CATEGORIES) or 1 for column in columns)
 
 
 def encode(
-    splits: list[np.ndarray], columns: Sequence[Column], notices: list[str]
-) -> tuple[list[np.ndarray], tuple[str, ...], np.ndarray]:
-    """The splits, the name of each of their inputs, and which are numbers and not one-hot."""
-    table, ends = np.concatenate(splits), np.cumsum([len(split) for split in splits])
-    if not (np.isnan(table).any() or any(column.categories for column in columns)):
-        return splits, tuple(column.name for column in columns), np.ones(len(columns), bool)
-    width = sum(min(len(column.categories), _MOST_CATEGORIES) or 1 for column in columns)
-    limits.check("The encoded table's values", len(table) * width, limits.DATA_VALUES, "Use less.")
-    blocks, names, is_number = [], [], []
-    for column, values in zip(columns, table.T[:, :, None], strict=True):
-        values, inputs = _impute(values, ends[0], column, notices), [column.name]
+    table: np.ndarray,
+    columns: Sequence[Column],
+    split: Split,
+    standardize: bool,
+    notices: list[str],
+) -> tuple[list[np.ndarray], tuple[str, ...]]:
+    """The inputs of each split, and their names. It goes column by column, to spare memory."""
+    encodings = []
+    for column, values in zip(columns, table.T, strict=True):
+        fill = _choose_fill(values, split.train, column, notices)
+        values = _filled(values, fill)
         if column.categories:
-            values, inputs = _one_hot(values, ends[0], column, notices)
-        blocks.append(values)
-        names += inputs
-        is_number += [not column.categories] * len(inputs)
-    return np.split(np.hstack(blocks), ends[:-1]), tuple(names), np.array(is_number)
+            names, input_of_category = _one_hot(values, split.train, column, notices)
+            encodings.append(_Encoding(names, fill, input_of_category=input_of_category))
+        else:
+            scale = measure_scale(values, split.train) if standardize else Scale()
+            encodings.append(_Encoding([column.name], fill, scale))
+
+    features = tuple(name for encoding in encodings for name in encoding.names)
+    results = [np.zeros((len(rows), len(features)), np.float32) for rows in split]
+    start = 0
+    for encoding, values in zip(encodings, table.T, strict=True):
+        values = _filled(values, encoding.fill)
+        for rows, result in zip(split, results, strict=True):
+            if encoding.input_of_category is None:
+                result[:, start] = scaled(values, rows, encoding.scale)
+            else:
+                inputs = encoding.input_of_category[values[rows].astype(np.int32)]
+                known = inputs != _NO_INPUT
+                result[known, start + inputs[known]] = 1
+        start += len(encoding.names)
+    return results, features
 
 
-def _impute(values: np.ndarray, training: int, column: Column, notices: list[str]) -> np.ndarray:
-    from sklearn.impute import SimpleImputer  # Takes a second, which a plain table is spared.
+def _filled(values: np.ndarray, fill: float) -> np.ndarray:
+    empty = np.isnan(values)
+    return np.where(empty, fill, values) if empty.any() else values
 
-    if not (empty := np.isnan(values).sum()):
-        return values
-    strategy = "most_frequent" if column.categories else "median"
-    imputer = SimpleImputer(strategy=strategy, keep_empty_features=True).fit(values[:training])
-    (fill,) = imputer.statistics_
+
+def _choose_fill(
+    values: np.ndarray, training: np.ndarray, column: Column, notices: list[str]
+) -> float:
+    empty = np.isnan(values)
+    if not empty.any():
+        return 0
+    known = values[training[~empty[training]]]
+    if not known.size:
+        fill, why = 0.0, "as the training split has no value"
+    elif column.categories:
+        fill, why = float(np.bincount(known.astype(int)).argmax()), "the training split's commonest"
+    else:
+        fill, why = float(np.median(known, overwrite_input=True)), "the training split's median"
     shown = brief(column.categories[int(fill)]) if column.categories else f"{fill:g}"
-    why = f"the training split's {'commonest' if column.categories else 'median'}"
-    if np.isnan(values[:training]).all():
-        why = "as the training split has no value"
-    notices.append(
-        f"Column {brief(column.name)}: imputed {empty} empty cell{'s' * int(empty > 1)} with "
-        f"{shown}, {why}."
-    )
-    return imputer.transform(values)
+    cells = "1 empty cell" if empty.sum() == 1 else f"{empty.sum()} empty cells"
+    notices.append(f"Column {brief(column.name)}: imputed {cells} with {shown}, {why}.")
+    return fill
 
 
 def _one_hot(
-    values: np.ndarray, training: int, column: Column, notices: list[str]
-) -> tuple[np.ndarray, list[str]]:
-    from sklearn.preprocessing import OneHotEncoder
+    values: np.ndarray, training: np.ndarray, column: Column, notices: list[str]
+) -> tuple[list[str], np.ndarray]:
+    """The names of the column's inputs, and the input that each category sets to 1."""
+    categories = values.astype(np.int32)
+    counts = np.bincount(categories[training], minlength=len(column.categories))
+    seen = np.flatnonzero(counts)
+    rarest_first = seen[np.argsort(counts[seen], kind="stable")]
+    rare, common = rarest_first[:-_MOST_CATEGORIES], np.sort(rarest_first[-_MOST_CATEGORIES:])
 
-    encoder = OneHotEncoder(
-        sparse_output=False, handle_unknown="ignore", max_categories=_MOST_CATEGORIES + 1
-    ).fit(values[:training])
-    (seen,), (rare,) = encoder.categories_, encoder.infrequent_categories_
-    names = [column.categories[int(i)] for i in np.setdiff1d(seen, [] if rare is None else rare)]
+    input_of_category = np.full(len(column.categories), _NO_INPUT, np.int32)
+    input_of_category[common] = np.arange(len(common))
+    input_of_category[rare] = len(common)
+
+    names = [column.categories[index] for index in common]
     notice = f"Column {brief(column.name)}: {len(seen)} categories, one-hot: {brief(names)}."
-    if rare is not None:
+    if rare.size:
         names.append("(rare)")
         notice += f" The {len(rare)} rarest share one input."
-    if unseen := np.isin(values, seen, invert=True).sum():
+    unseen = (counts == 0)[categories].sum()
+    if unseen:
         notice += f" Held-out cells with a category that training lacks are all zeros: {unseen}."
     notices.append(notice)
-    return encoder.transform(values), [f"{column.name}={name}" for name in names]
+    return [f"{column.name}={name}" for name in names], input_of_category

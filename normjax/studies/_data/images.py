@@ -11,14 +11,23 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from normjax.studies import _limits as limits
-from normjax.studies._data.dataset import Examples, Source
+from normjax.studies._data.dataset import Examples, Source, joined
 from normjax.studies._errors import StudyError
 from normjax.studies._limits import brief
 
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
-_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+_SPLIT_OF_FOLDER = {
+    "train": "train",
+    "training": "train",
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "test": "test",
+    "testing": "test",
+}
 _SIDEWAYS = (5, 6, 7, 8)  # values of the orientation tag
-_LARGEST_KEPT, _DEFAULT_SIZE = 128, 64
+_LARGEST_KEPT = 128
+_DEFAULT_SIZE = 64
 
 
 def read_images(folder: Path, size: int | None) -> Source:
@@ -26,8 +35,10 @@ def read_images(folder: Path, size: int | None) -> Source:
     if not folder.is_dir():
         raise StudyError(f"{folder} must be a folder, with a subfolder of images for each class.")
     notices: list[str] = []
-    parts = [_list_files(root, notices) for root in _roots(folder)]
-    sizes, grey, digest = set(), True, hashlib.sha256()
+    parts = [_list_files(root, notices) for root in _roots(folder, notices)]
+    sizes = set()
+    grey = True
+    digest = hashlib.sha256()
     for files in parts:
         digest.update(f"{len(files)} {size}".encode())
         for path, label in files.items():
@@ -43,11 +54,11 @@ def read_images(folder: Path, size: int | None) -> Source:
     shape = (height, width, 1 if grey else 3)
     values = sum(map(len, parts)) * math.prod(shape)
     limits.check("The values in the images", values, limits.DATA_VALUES, "Lower data.size.")
-    examples = [
-        Examples(np.stack([_pixels(path, shape) for path in files]), np.array([*files.values()]))
-        for files in parts
-    ]
-    return Source(examples, tuple(notices), fingerprint=digest.hexdigest()[:16])
+    examples = []
+    for files in parts:
+        pixels = np.stack([_pixels(path, shape) for path in files])
+        examples.append(Examples(pixels, np.array(list(files.values()))))
+    return joined(examples)._replace(notices=tuple(notices), fingerprint=digest.hexdigest()[:16])
 
 
 def _is_hidden(path: Path) -> bool:
@@ -58,17 +69,25 @@ def _subfolders(folder: Path) -> list[Path]:
     return sorted(p for p in folder.iterdir() if p.is_dir() and not _is_hidden(Path(p.name)))
 
 
-def _roots(folder: Path) -> list[Path]:
-    """The folder, or its `train` and `test`, which must not be taken for classes."""
-    inside = {path.name.lower(): path for path in _subfolders(folder)}
-    if inside.keys() == {"train", "test"}:
-        return [inside["train"], inside["test"]]
-    if len(inside.keys() & _SPLITS) > 1:
+def _roots(folder: Path, notices: list[str]) -> list[Path]:
+    """The folder, or those of its splits, which must not be taken for classes."""
+    subfolders = _subfolders(folder)
+    named_as_splits = [path for path in subfolders if path.name.lower() in _SPLIT_OF_FOLDER]
+    if len(named_as_splits) < 2:
+        return [folder]
+    splits = {_SPLIT_OF_FOLDER[path.name.lower()]: path for path in named_as_splits}
+    if "train" not in splits or len(splits) < len(subfolders):
         raise StudyError(
-            f"The subfolders of {folder}, {brief(list(inside))}, look like splits and not classes. "
-            "Keep only train and test there, or set data.path to one of them."
+            f"The subfolders of {folder}, {brief([path.name for path in subfolders])}, look like "
+            "splits and not classes. Keep only train, and val or test or both, or set data.path "
+            "to one of them."
         )
-    return [folder]
+    if "test" not in splits:
+        notices.append(
+            f"There is no test folder, so {splits['validation'].name} is the test split, and the "
+            f"validation split is held out of {splits['train'].name}."
+        )
+    return [splits[name] for name in ("train", "validation", "test") if name in splits]
 
 
 def _list_files(root: Path, notices: list[str]) -> dict[Path, str]:

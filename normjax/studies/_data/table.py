@@ -1,108 +1,176 @@
-"""Reading a CSV file with a named label column, as spreadsheets and pandas save it."""
+"""A CSV file as examples: which rows and columns are used, and for what."""
 
-import collections
-import csv
-import io
-import itertools
-import unicodedata
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from normjax.studies import _limits as limits
 from normjax.studies._config import CsvData
-from normjax.studies._data.cells import Cell, decimal_mark, mostly_numbers, name_key
-from normjax.studies._data.columns import read_inputs, read_labels
-from normjax.studies._data.dataset import Examples, Source
+from normjax.studies._data import columns as kinds
+from normjax.studies._data.cells import (
+    Cells,
+    decimal_mark,
+    is_empty,
+    mostly_numbers,
+    name_key,
+    read_numbers,
+)
+from normjax.studies._data.csv_file import read_columns
+from normjax.studies._data.dataset import Column, Examples, Source
 from normjax.studies._errors import StudyError, read_text
 from normjax.studies._limits import brief
 
-_DELIMITERS = ",;\t|"
-_HEADER_WITHIN_ROWS = 20
 _TOTALS = ("total", "totals", "grand total", "sum")
+
+Table = dict[str, Cells]  # by the `name_key` of each column's name
 
 
 def read_table(data: CsvData) -> Source:
-    """Every column but the label and those left out is an input. Empty rows are skipped."""
-    text = unicodedata.normalize("NFC", read_text(Path(data.path), limits.TEXT_BYTES))
+    """Every column is an input, but for the label, the group and those that are left out."""
     notices: list[str] = []
+    content = read_text(Path(data.path), limits.TEXT_BYTES).encode()
     try:
-        delimiter, header, rows = _find_header(text, data.label)
-        if data.keep != ("*",) and _ends_with_totals(rows):
-            notices.append(f"Left out line {rows.pop()[0]}, which is a row of totals.")
-        columns = _columns(header, rows, notices)
-        keep = columns.keys() if data.keep == ("*",) else _named(data, "keep", columns, header)
-        categories = _named(data, "categories", columns, header)
-        unread = {name_key(data.label), *_named(data, "ignore", columns, header)}
-        label = columns[name_key(data.label)]
-        features = {key: cells for key, cells in columns.items() if key not in unread}
-        numbers = {k: c for k, c in features.items() if k not in categories and mostly_numbers(c)}
-        marked = [*numbers.values(), label if mostly_numbers(label) else []]
-        decimal = data.decimal or decimal_mark(list(itertools.chain(*marked)), delimiter)
-        found, inputs = read_inputs(features, numbers, {*keep, *categories}, decimal, notices)
-        examples = Examples(np.array(inputs).T, read_labels(label, data.task, decimal))
-        return Source([examples], tuple(notices), found)
-    except (StudyError, csv.Error) as error:
+        columns, delimiter = read_columns(content, data, notices)
+        table = {name_key(cells.name): cells for cells in columns}
+        del content, columns  # From here on, each column's memory is freed once it has been read.
+        _check_names(table, data, notices)
+        _drop_rows_that_are_no_examples(table, data, notices)
+        return _as_source(table, data, delimiter, notices)
+    except StudyError as error:
         raise StudyError(f"{data.path}: {error}") from None
 
 
-def _ends_with_totals(rows: list[tuple[int, list[str]]]) -> bool:
-    starts = [name_key(next(filter(None, cells))).rstrip(":") for _, cells in rows]
-    return len(starts) > 1 and starts[-1] in _TOTALS and starts.count(starts[-1]) == 1
+def _check_names(table: Table, data: CsvData, notices: list[str]) -> None:
+    named = {
+        "label": [data.label],
+        "group": [data.group] if data.group else [],
+        "ignore": data.ignore,
+        "keep": [] if data.keep == ("*",) else data.keep,
+        "categories": data.categories,
+    }
+    for key, names in named.items():
+        for name in names:
+            if name_key(name) not in table:
+                known = brief([cells.name for cells in table.values()])
+                raise StudyError(f"data.{key} names {brief(name)}, but the columns are {known}.")
+    if data.group and name_key(data.group) == name_key(data.label):
+        raise StudyError("data.group names the label, so no test example's label would be learnt.")
+    if not data.header and not data.names:
+        first = table[name_key(data.label)].at(0)
+        notices.append(
+            f"The columns are numbered from 1 to {len(table)}. The label is column {data.label}, "
+            f"which starts with {brief(first.text)}."
+        )
 
 
-def _named(data: CsvData, key: str, columns: dict[str, list[Cell]], header: list[str]) -> set[str]:
-    for name in getattr(data, key):
-        if name_key(name) not in columns:
-            raise StudyError(
-                f"data.{key} names {brief(name)}, but the columns are {brief(header)}."
-            )
-    return set(map(name_key, getattr(data, key)))
+def _drop_rows_that_are_no_examples(table: Table, data: CsvData, notices: list[str]) -> None:
+    label = name_key(data.label)
+    if data.keep != ("*",) and _ends_with_totals(table):
+        notices.append(f"Left out line {table[label].lines[-1]}, which is a row of totals.")
+        _keep_rows(table, slice(-1))
+
+    unlabelled = kinds.unlabelled_rows(table[label], data.task)
+    if unlabelled.all():
+        raise StudyError(f"no row has a label in the column {brief(data.label)}.")
+    if unlabelled.any():
+        lines = table[label].lines[unlabelled]
+        notices.append(
+            f"Left out the rows with no label: {len(lines)} of {len(unlabelled)}, on the lines "
+            f"{brief(lines[:20].tolist())}."
+        )
+        _keep_rows(table, ~unlabelled)
 
 
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
-        if any(cells := [cell.strip() for cell in row]):
-            yield reader.line_num, cells
+def _keep_rows(table: Table, rows: np.ndarray | slice) -> None:
+    lines = next(iter(table.values())).lines[rows]
+    for key in table:
+        table[key] = table[key].take(rows, lines)
 
 
-def _find_header(text: str, label: str) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
-    """The header is the first row with the label's name, which also gives away the delimiter."""
-    for delimiter in _DELIMITERS:
-        rows = _rows(text, delimiter)
-        for _, cells in itertools.islice(rows, _HEADER_WITHIN_ROWS):
-            if sum(map(bool, cells)) > 1 and name_key(label) in map(name_key, cells):
-                return delimiter, cells, list(rows)
-    first_line = text.strip().partition("\n")[0][:200]
-    raise StudyError(
-        f"no header row has a column {label!r} (data.label), split at commas, semicolons, tabs or "
-        f"bars. The file starts with {first_line!r}."
+def _ends_with_totals(table: Table) -> bool:
+    """Whether the last row, and no other, starts with a word such as "Total"."""
+
+    def word(text: str) -> str:
+        return name_key(text).rstrip(":")
+
+    last_row = [cells.at(-1).text for cells in table.values()]
+    start = word(next(filter(None, last_row), ""))
+    rows = len(next(iter(table.values())))
+    if start not in _TOTALS or rows == 1:
+        return False
+    rows_starting_so = 0
+    empty_so_far = np.ones(rows, bool)
+    for cells in table.values():
+        if empty_so_far.any():
+            rows_starting_so += np.sum(empty_so_far & cells.where(lambda t: word(t) == start))
+            empty_so_far &= ~cells.where(bool)
+    return rows_starting_so == 1
+
+
+def _as_source(table: Table, data: CsvData, delimiter: str, notices: list[str]) -> Source:
+    """Empties the table as it goes."""
+    categories = set(map(name_key, data.categories))
+    asked_for = categories | set(map(name_key, data.keep))
+    labels = table.pop(name_key(data.label))
+    groups = None
+    if data.group:
+        groups = kinds.read_groups(table[name_key(data.group)])
+        if name_key(data.group) not in asked_for:
+            del table[name_key(data.group)]
+    for name in data.ignore:
+        table.pop(name_key(name), None)
+
+    numbers = [key for key in table if key not in categories and mostly_numbers(table[key])]
+    decimal = data.decimal or _decimal_mark(table, numbers, labels, delimiter)
+    kept = set(table) if data.keep == ("*",) else asked_for
+    _drop_useless_columns(table, set(numbers), kept, notices)
+    columns, inputs = _read_inputs(table, set(numbers), decimal, notices)
+    values, names = kinds.read_labels(labels, data.task, decimal, notices)
+    return Source(
+        Examples(inputs, values), tuple(notices), label_names=names, groups=groups, columns=columns
     )
 
 
-def _columns(
-    header: list[str], rows: list[tuple[int, list[str]]], notices: list[str]
-) -> dict[str, list[Cell]]:
-    names = collections.Counter(name_key(name) for name in header if name)
-    if repeated := [name for name, count in names.items() if count > 1]:
-        raise StudyError(f"two columns are named {brief(repeated[0])}. Rename one.")
-    if not rows:
-        raise StudyError("there are no rows below the header.")
-    limits.check("its cells", len(rows) * len(names), limits.TEXT_BYTES // 2, "Use an .npz file.")
-    first_named = next(index for index, name in enumerate(header) if name)
-    if any(any(cells[:first_named]) for _, cells in rows):
-        notices.append("Left out the first column, which has no name, as pandas' index has none.")
-    for line, cells in rows:
-        for index, text in enumerate(cells[first_named:], first_named):
-            if text and (index >= len(header) or not header[index]):
-                raise StudyError(
-                    f"line {line} has {brief(text)} in column {index + 1}, which has no name. Name "
-                    "or delete the column; if the commas are decimal commas, save with semicolons."
-                )
-    return {
-        name_key(name): [Cell(line, name, "".join(cells[i : i + 1])) for line, cells in rows]
-        for i, name in enumerate(header)
-        if name
-    }
+def _decimal_mark(table: Table, numbers: list[str], labels: Cells, delimiter: str) -> str:
+    columns = [table[key] for key in numbers]
+    if mostly_numbers(labels):
+        columns.append(labels)
+    return decimal_mark(columns, delimiter)
+
+
+def _drop_useless_columns(
+    table: Table, numbers: set[str], kept: set[str], notices: list[str]
+) -> None:
+    alone = len(table) == 1
+    for key, cells in list(table.items()):
+        if all(map(is_empty, cells.texts)):
+            notices.append(f"Left out column {brief(cells.name)}: it is empty.")
+            del table[key]
+        elif key not in kept:
+            reason = kinds.why_left_out(cells, key in numbers, alone)
+            if reason:
+                fix = "List it in data.keep to use it."
+                notices.append(f"Left out column {brief(cells.name)}: {reason}. {fix}")
+                del table[key]
+    if not table:
+        raise StudyError(" ".join(["no column is left to use as an input.", *notices]))
+
+
+def _read_inputs(
+    table: Table, numbers: set[str], decimal: str, notices: list[str]
+) -> tuple[tuple[Column, ...], np.ndarray]:
+    """The columns, and their values: NaN if empty, and for a category its index."""
+    rows = len(next(iter(table.values())))
+    # By columns, so that its memory is taken only as that of the texts is given back.
+    inputs = np.empty((rows, len(table)), np.float64, order="F")
+    columns = []
+    for index, key in enumerate(list(table)):
+        cells = table.pop(key)
+        if key in numbers:
+            column = Column(cells.name)
+            fix = "list the column in data.categories or data.ignore"
+            inputs[:, index] = read_numbers(cells, decimal, fix)
+        else:
+            column, inputs[:, index] = kinds.read_categories(cells, notices)
+        columns.append(column)
+    return tuple(columns), inputs

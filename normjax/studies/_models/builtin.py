@@ -52,12 +52,13 @@ class Mlp(nnx.Module):
         **norm_options: `library`, which is `normjax.nnx` or `flax.nnx`, and a config's keys for
             the norms: `groups`, `momentum`, `debias`, `r_max`, `d_max`, `renorm_warmup_steps`.
 
-    >>> import jax.numpy as jnp
-    >>> from flax import nnx
-    >>> from normjax.studies import Mlp
-    >>> model = Mlp(4, 3, widths=[8], norm="layer", rngs=nnx.Rngs(0))
-    >>> nnx.jit(Mlp.__call__)(model, jnp.ones((2, 4))).shape
-    (2, 3)
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from normjax.studies import Mlp
+        >>> model = Mlp(4, 3, widths=[8], norm="layer", rngs=nnx.Rngs(0))
+        >>> nnx.jit(Mlp.__call__)(model, jnp.ones((2, 4))).shape
+        (2, 3)
     """
 
     def __init__(
@@ -109,12 +110,13 @@ class ConvNet(nnx.Module):
         **norm_options: `library`, which is `normjax.nnx` or `flax.nnx`, and a config's keys for
             the norms: `groups`, `momentum`, `debias`, `r_max`, `d_max`, `renorm_warmup_steps`.
 
-    >>> import jax.numpy as jnp
-    >>> from flax import nnx
-    >>> from normjax.studies import ConvNet
-    >>> model = ConvNet(3, 10, widths=[8], norm="group", rngs=nnx.Rngs(0))
-    >>> nnx.jit(ConvNet.__call__)(model, jnp.ones((2, 6, 6, 3))).shape
-    (2, 10)
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from normjax.studies import ConvNet
+        >>> model = ConvNet(3, 10, widths=[8], norm="group", rngs=nnx.Rngs(0))
+        >>> nnx.jit(ConvNet.__call__)(model, jnp.ones((2, 6, 6, 3))).shape
+        (2, 10)
     """
 
     def __init__(
@@ -215,12 +217,13 @@ class Transformer(nnx.Module):
         library: where the norm layers come from: `normjax.nnx` or `flax.nnx`.
         rngs: draws the initial weights.
 
-    >>> import jax.numpy as jnp
-    >>> from flax import nnx
-    >>> from normjax.studies import Transformer
-    >>> model = Transformer(4, 20, width=8, depth=1, rngs=nnx.Rngs(0))
-    >>> nnx.jit(Transformer.__call__)(model, jnp.zeros((2, 4), int)).shape
-    (2, 4, 20)
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from normjax.studies import Transformer
+        >>> model = Transformer(4, 20, width=8, depth=1, rngs=nnx.Rngs(0))
+        >>> nnx.jit(Transformer.__call__)(model, jnp.zeros((2, 4), int)).shape
+        (2, 4, 20)
     """
 
     def __init__(

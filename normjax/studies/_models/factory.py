@@ -1,6 +1,7 @@
 """The user's model, from `model.factory`."""
 
 import contextlib
+import functools
 import inspect
 import operator
 import traceback
@@ -120,7 +121,7 @@ def _call_factory(
         "outputs": shapes.outputs,
         "rngs": nnx.Rngs(seed),
     }
-    signature = inspect.signature(factory)
+    signature = _signature(factory)
     takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
     arguments = {}
     for name, value in offered.items():
@@ -141,6 +142,13 @@ def _call_factory(
             f"{type(model).__qualname__}."
         )
     return model
+
+
+def _signature(factory: Callable[..., object]) -> inspect.Signature:
+    if inspect.isclass(factory) and issubclass(factory, nnx.Module):
+        # NNX's metaclass makes every such class seem to take (*args, **kwargs).
+        return inspect.signature(functools.partial(factory.__init__, None))
+    return inspect.signature(factory)
 
 
 def _find(target: str) -> Callable[..., object]:

@@ -105,6 +105,13 @@ class LinenNetwork:
 
         return call
 
+    def readings(self, model: LinenModel, loss: Callable[[Model], jax.Array]) -> normjax.Readings:
+        def loss_of(params: Tree) -> jax.Array:
+            return loss(dataclasses.replace(model, variables=model.variables | {"params": params}))
+
+        _, readings = normjax.monitor_grad(loss_of)(model.variables["params"])
+        return readings
+
     def decay_mask(self) -> Callable[[Tree], Tree]:
         module, mode = _in_mode(self._module, training=True)
         return normjax.optim.weight_decay_mask(module, self._example, **mode)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
+import normjax
+
 Tree = dict[str, Any]  # nested dicts of arrays
 # Maps a batch of inputs to outputs. In training mode, a call updates its own moving variables.
 Model = Callable[[jax.Array], jax.Array]
@@ -41,6 +43,9 @@ class Network(Protocol):
 
     def by_batch_statistics(self, variables: Variables) -> Model:
         """The model in inference mode, but for its batch norms. Dropout stays off."""
+
+    def readings(self, model: Any, loss: Callable[[Model], jax.Array]) -> normjax.Readings:
+        """What `monitor_grad` reads at each norm, for the loss of a model that `model` returned."""
 
     def decay_mask(self) -> Callable[[Tree], Tree]: ...
 

@@ -47,6 +47,10 @@ class NnxNetwork:
             layer.use_running_average = False
         return model
 
+    def readings(self, model: nnx.Module, loss: Callable[[Model], jax.Array]) -> normjax.Readings:
+        _, readings = normjax.monitor_grad(loss)(model)
+        return readings
+
     def decay_mask(self) -> Callable[[Tree], Tree]:
         return normjax.optim.weight_decay_mask(self._abstract)
 

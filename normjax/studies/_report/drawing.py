@@ -1,6 +1,7 @@
-"""Parts of plots. A line is the mean over seeds, and a band runs from the least to the greatest."""
+"""Parts of plots. A line is the mean over seeds and folds, and a band is their range."""
 
 import io
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,7 +51,7 @@ def panels(rows: int, columns: int, width: float = 4.6, **options: Any) -> tuple
 
 
 def band(axes: Axes, x: Sequence[float], samples: Sequence[Any], **style: Any) -> None:
-    """`samples` holds, for each x, one value per seed."""
+    """`samples` holds, for each x, one value for each trial."""
     axes.plot(x, [np.mean(s) for s in samples], **{"marker": "o" if len(x) == 1 else "", **style})
     least, greatest = [np.min(s) for s in samples], [np.max(s) for s in samples]
     axes.fill_between(x, least, greatest, color=style["color"], alpha=0.15, linewidth=0)
@@ -60,11 +61,13 @@ def history(
     axes: Axes, records: list[Record], metric: str, scale: float = 1, start: int = 1, **style: Any
 ) -> None:
     """Leaves out step 0 by default, whose values would flatten the rest."""
-    samples: dict[float, list[float]] = {}
-    for record in records:
-        for row in record.rows[start:]:
-            samples.setdefault(row["step"], []).append(scale * row[metric])
-    steps = sorted(samples)
-    band(axes, steps, [samples[step] for step in steps], **style)
+    steps, samples = [], []
+    # By evaluation and not by step, as an epoch may be a step longer in one fold than in another.
+    for rows in itertools.zip_longest(*(record.rows[start:] for record in records)):
+        measured = [row for row in rows if row and metric in row]
+        if measured:
+            steps.append(float(np.mean([row["step"] for row in measured])))
+            samples.append([scale * row[metric] for row in measured])
+    band(axes, steps, samples, **style)
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from normjax.studies._record import Record
 from normjax.studies._report.drawing import MOST_PANELS, SCORES, band, history, panels, png, score
-from normjax.studies._report.results import Setting, gather
+from normjax.studies._report.results import Setting
 from normjax.studies._report.text import show
 from normjax.studies._sweep import Sweep, Trial
 
@@ -18,9 +18,8 @@ _LINE_STYLES = ("-", "--", ":", "-.")
 _WORDS = {"batch_size": "batch", "warmup_steps": "warm-up", "learning_rate": "learning rate"}
 
 
-def draw(config: Sweep, records: dict[Trial, Record]) -> Iterator[tuple[str, bytes]]:
+def draw(config: Sweep, settings: list[Setting]) -> Iterator[tuple[str, bytes]]:
     """Each plot that the config calls for, as a file name and a PNG image."""
-    settings = gather(config, records)
     chosen = [setting for setting in settings if setting.chosen]
 
     def having(metric: str, among: list[Setting]) -> list[Setting]:
@@ -31,6 +30,7 @@ def draw(config: Sweep, records: dict[Trial, Record]) -> Iterator[tuple[str, byt
         ("batch_size", _batch_size, chosen if len(config.train.batch_size) > 1 else []),
         ("percentiles", _percentiles, having("percentile_50", chosen)),
         ("layer_gradients", _layer_gradients, having("gradient_norm_1", settings)),
+        ("monitor", _monitor, [setting for setting in settings if _monitored_norms(setting)]),
         ("stages", _stages, having("stages_difference", chosen)),
     ):
         if shown:
@@ -47,7 +47,7 @@ def _style(config: Sweep, trial: Trial, *axes: str) -> dict[str, Any]:
     norm = "no norm" if trial.norm == "none" else f"{trial.norm} norm"
     variant = [f"{key} {show(key, value)}" for key, value in trial.variant]
     lines: list[Any] = list(itertools.product(config.model.norm, config.variants))
-    round_, color = divmod(lines.index((trial.norm, config.at(trial))), 10)
+    round_, color = divmod(lines.index((trial.norm, config.at(trial.setting))), 10)
     warmups = config.train.warmup_steps
     dashes = round_ * len(warmups) + warmups.index(trial.warmup_steps)
     return {
@@ -61,25 +61,28 @@ def _curves(config: Sweep, settings: list[Setting]) -> Figure:
     """A row for each batch size and learning rate."""
     points = list(itertools.product(config.train.batch_size, config.train.learning_rate))
     statistics = any("moving_mean" in setting.records[0].rows[0] for setting in settings)
-    figure, grid = panels(len(points), 2 + statistics, sharey="col")
+    figure, grid = panels(len(points), 3 + statistics, width=4.2, sharey="col")
     metric = score(settings)
     label, scale = SCORES[metric]
     for setting in settings:
         trial = setting.trial
-        if (index := points.index((trial.batch_size, trial.learning_rate))) >= MOST_PANELS:
+        index = points.index((trial.batch_size, trial.learning_rate))
+        if index >= MOST_PANELS:
             continue
         row, style = grid[index], _style(config, trial, "warmup_steps")
         if setting.diverged:
             style["label"] += f" ({setting.diverged} of {len(setting.records)} diverged)"
         history(row[0], setting.finished, "train_loss", **style)
-        history(row[1], setting.finished, metric, scale, **style)
+        history(row[1], setting.finished, metric.replace("test", "validation"), scale, **style)
+        history(row[2], setting.finished, metric, scale, **style)
         where = ", ".join(_describe(config, trial, "batch_size", "learning_rate"))
         row[0].set(ylabel="training loss", title=where)
-        row[1].set(ylabel=label, title=where)
+        row[1].set(ylabel=label.replace("test", "validation"), title=where)
+        row[2].set(ylabel=label, title=where)
         if row[0] is grid[0, 0] or any(other.diverged for other in settings):
             row[0].legend(fontsize="small")
-        if setting.final("moving_mean").size and not row[2].lines:
-            _statistics(row[2], setting.finished[0])
+        if setting.final("moving_mean").size and not row[3].lines:
+            _statistics(row[3], setting.finished[0])
     return figure
 
 
@@ -98,7 +101,8 @@ def _batch_size(config: Sweep, settings: list[Setting]) -> Figure:
     is_accuracy = metric == "test_accuracy"
     lines: dict[Trial, list[Setting]] = {}
     for setting in settings:
-        lines.setdefault(setting.trial._replace(batch_size=0, learning_rate=0), []).append(setting)
+        others = setting.trial.setting._replace(batch_size=0, learning_rate=0)
+        lines.setdefault(others, []).append(setting)
     for line, name in itertools.product(lines.values(), (metric, f"recalibrated_{metric}")):
         line.sort(key=lambda setting: setting.trial.batch_size)
         if line[0].final(name).size:
@@ -118,15 +122,19 @@ def _batch_size(config: Sweep, settings: list[Setting]) -> Figure:
 
 
 def _percentiles(config: Sweep, settings: list[Setting]) -> Figure:
-    """A panel for each seed: their units are unrelated, so a mean would hide the drift."""
-    figure, grid = panels(len(settings), len(config.train.seed), width=3.6, sharey=True)
+    """A panel for each trial: their units are unrelated, so a mean would hide the drift."""
+    columns = max(len(setting.trials) for setting in settings)
+    figure, grid = panels(len(settings), columns, width=3.6, sharey=True)
     for row, setting in zip(grid, settings, strict=False):
         style = _style(config, setting.trial, "batch_size", "warmup_steps", "learning_rate")
-        for axes, seed, record in zip(row, config.train.seed, setting.records, strict=False):
+        for axes, trial, record in zip(row, setting.trials, setting.records, strict=False):
             for q, dashes in ((85, "--"), (50, "-"), (15, ":")):
                 line: dict[str, Any] = style | {"linestyle": dashes, "label": f"{q}th percentile"}
                 history(axes, [record], f"percentile_{q}", start=0, **line)
-            axes.set_title(f"{style['label']}, seed {seed}", fontsize="medium", wrap=True)
+            fold = "" if trial.fold is None else f", fold {trial.fold}"
+            axes.set_title(
+                f"{style['label']}, seed {trial.seed}{fold}", fontsize="medium", wrap=True
+            )
         row[0].set_ylabel("input of one last-layer unit")
         row[0].legend(fontsize="small")
     return figure
@@ -144,6 +152,29 @@ def _layer_gradients(config: Sweep, settings: list[Setting]) -> Figure:
     axes.set(xlabel="layer", ylabel="gradient norm at initialization", ylim=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(reverse=True)
+    return figure
+
+
+def _monitored_norms(setting: Setting) -> list[str]:
+    prefix = "monitor/input_max/"
+    names = setting.records[0].rows[0]
+    return sorted(name.removeprefix(prefix) for name in names if name.startswith(prefix))
+
+
+def _monitor(config: Sweep, settings: list[Setting]) -> Figure:
+    """A row for each setting's first trial, even if it diverged, and a line for each norm."""
+    figure, grid = panels(len(settings), 2, width=5.5)
+    fields = {"input_max": "largest input", "gradient_rms": "RMS of the gradient"}
+    for row, setting in zip(grid, settings, strict=False):
+        norms = _monitored_norms(setting)
+        for axes, (field, label) in zip(row, fields.items(), strict=True):
+            for index, norm in enumerate(norms):
+                line: dict[str, Any] = {"color": f"C{index % 10}", "label": norm}
+                history(axes, setting.records[:1], f"monitor/{field}/{norm}", start=0, **line)
+            axes.set(ylabel=label, yscale="log")
+        row[0].set_title(setting.name, fontsize="medium", wrap=True)
+        if len(norms) <= 10:  # More would share colours.
+            row[0].legend(fontsize="small")
     return figure
 
 

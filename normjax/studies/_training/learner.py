@@ -8,10 +8,12 @@ import jax
 import numpy as np
 import optax
 
+import normjax
 from normjax.studies._config import Config
 from normjax.studies._data import Examples
 from normjax.studies._models import Mlp, build_network
 from normjax.studies._models.network import Shapes, Tree, Variables
+from normjax.studies._models.norms import WRAPPERS
 from normjax.studies._training import by_stages
 from normjax.studies._training.objective import example_scores, mean_loss
 
@@ -36,6 +38,7 @@ class Learner:
         self._decay_mask = self._find_decay_mask()
         self._steps: dict[int, jax.stages.Compiled] = {}  # by batch size
         self._score = jax.jit(self._score_batch, static_argnums=2)
+        self._read = jax.jit(self._read_batch, static_argnums=2)
         self._jitted: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def _find_decay_mask(self) -> Callable[[Tree], Tree]:
@@ -110,6 +113,20 @@ class Learner:
         if function not in self._jitted:
             self._jitted[function] = jax.jit(with_model)
         return jax.device_get(self._jitted[function](variables, batch))
+
+    def readings(self, variables: Variables, batch: Examples, training: bool) -> normjax.Readings:
+        """What `monitor_grad` reads at each norm. It changes no variable."""
+        with warnings.catch_warnings():
+            # It warns if it meets no norm, which a sweep over norms means to happen.
+            if self.norm in ("none", *WRAPPERS):
+                warnings.simplefilter("ignore", UserWarning)
+            return jax.device_get(self._read(variables, batch, training))
+
+    def _read_batch(
+        self, variables: Variables, batch: Examples, training: bool
+    ) -> normjax.Readings:
+        model = self.network.model(variables, training=training)
+        return self.network.readings(model, lambda model: mean_loss(model, batch))
 
     def scores(
         self, variables: Variables, examples: Examples, *, by_batch_statistics: bool = False

@@ -1,6 +1,7 @@
 """What is recorded at an evaluation: the scores, and what `train.measure` adds."""
 
 import itertools
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,12 @@ from flax import nnx
 
 from normjax.studies._config import BATCH_NORMS
 from normjax.studies._data import Dataset, Examples
+from normjax.studies._example_scores import ExampleScores
 from normjax.studies._models import ConvNet, Mlp, Transformer
 from normjax.studies._models.network import Variables
 from normjax.studies._sweep import Trial
 from normjax.studies._training.learner import Learner, State
-from normjax.studies._training.objective import mean_loss, summarize
+from normjax.studies._training.objective import baseline_scores, mean_loss, summarize
 
 _GRADIENT_BATCHES = 8
 _RECALIBRATION_EXAMPLES = 4096
@@ -26,17 +28,23 @@ def measure(
     """One row of `metrics.csv`. `last` says whether the trial was planned to end at this step."""
     wanted = learner.train.measure
     variables = state.variables
-    coming_batches = data.train.batches(trial.batch_size, trial.seed, step)
+
+    def coming_batches() -> Iterator[Examples]:
+        return data.train.batches(trial.batch_size, trial.training_seed, step)
 
     row = _held_out_scores(learner, variables, data)
     if "statistics" in wanted and trial.norm in BATCH_NORMS:
-        row |= learner.apply(_first_channel_statistics, variables, next(coming_batches).inputs)
+        row |= learner.apply(_first_channel_statistics, variables, next(coming_batches()).inputs)
+    if "monitor" in wanted:
+        readings = learner.readings(variables, next(coming_batches()), training=True)
+        for name, value in readings.scalars().items():
+            row[f"monitor/{name}"] = value
     if "percentiles" in wanted:
         values = learner.apply(_last_unit_input, variables, data.validation.inputs)
         for percent in (15, 50, 85):
             row[f"percentile_{percent}"] = np.percentile(values, percent)
     if "layer-gradients" in wanted and step == 0:
-        batches = itertools.islice(coming_batches, _GRADIENT_BATCHES)
+        batches = itertools.islice(coming_batches(), _GRADIENT_BATCHES)
         gradients = [learner.apply(_layer_gradients, variables, batch) for batch in batches]
         for layer, gradient in enumerate(np.mean(gradients, axis=0), 1):
             row[f"gradient_norm_{layer}"] = float(np.linalg.norm(gradient))
@@ -47,6 +55,24 @@ def measure(
         row |= _held_out_scores(learner, state.twin, data, "stages_")
         row["stages_difference"] = _largest_difference(state.twin, variables)
     return {name: float(value) for name, value in row.items()}
+
+
+def final_scores(learner: Learner, variables: Variables, data: Dataset, step: int) -> ExampleScores:
+    """What a comparison with other trials needs: the score on each test example."""
+    scores = learner.scores(variables, data.test)
+    if not data.classes:
+        metric, values = "rmse", scores["loss"] * np.square(data.label_std)
+    elif data.test.labels.ndim > 1:
+        metric, values = "loss", scores["loss"]  # a text, with a label at each position
+    else:
+        metric, values = "accuracy", scores["accuracy"]
+    values = values.reshape(data.test.size, -1).mean(axis=1, dtype=np.float64)
+
+    baseline = {}
+    for split, examples in (("validation", data.validation), ("test", data.test)):
+        means = summarize(baseline_scores(examples.labels, data), examples.labels, data)
+        baseline |= {f"{split}_{name}": value for name, value in means.items()}
+    return ExampleScores(step, data.fingerprint, metric, values, data.test_groups, baseline)
 
 
 def _held_out_scores(

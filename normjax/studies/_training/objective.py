@@ -24,6 +24,15 @@ def mean_loss(model: Model, batch: Examples) -> jax.Array:
     return example_scores(model, batch)["loss"].mean()
 
 
+def baseline_scores(labels: np.ndarray, data: Dataset) -> dict[str, np.ndarray]:
+    """`example_scores` of a model that ignores its inputs, and knows the training labels."""
+    if not data.classes:
+        return {"loss": np.square(labels)}  # They are standardized, so it predicts 0.
+    # One more of each, so that a class that training lacks has a finite loss.
+    counts = 1 + np.bincount(data.train.labels.ravel(), minlength=len(data.classes))
+    return {"loss": -np.log(counts / counts.sum())[labels], "accuracy": labels == counts.argmax()}
+
+
 def summarize(scores: dict[str, np.ndarray], labels: np.ndarray, data: Dataset) -> dict[str, float]:
     """The means of `example_scores` and, for regression, the error in the labels' units and R²."""
     means = {name: float(values.mean(dtype=np.float64)) for name, values in scores.items()}
