@@ -15,7 +15,7 @@ from flax.core import unfreeze
 import normjax.linen
 import normjax.optim
 from normjax.studies._errors import StudyError
-from normjax.studies._models.network import Model, Shapes, Tree, Variables
+from normjax.studies._models.network import Model, Score, Shapes, Tree, Variables
 
 # The usual names of the argument or field that sets a model's mode, with its value in training.
 _MODE_NAMES = {
@@ -123,10 +123,15 @@ class LinenNetwork:
         )
         return _split(measured, model.key)
 
-    def diagnose(self, variables: Variables, batches: Sequence[np.ndarray]) -> str:
-        collections = self.model(variables).variables
+    def diagnose(self, variables: Variables, batches: Sequence[np.ndarray], score: Score) -> str:
+        model = self.model(variables)
         report = normjax.linen.diagnose(
-            self._module, collections, batches, show=False, **self._inference
+            self._module,
+            model.variables,
+            batches,
+            show=False,
+            score=lambda collections: score(_split(collections, model.key)),
+            **self._inference,
         )
         return str(report)
 

@@ -21,6 +21,9 @@ class Variables(NamedTuple):
     """All that changes without a gradient: moving statistics, and the keys for dropout."""
 
 
+Score = Callable[[Variables], float]  # Higher is better.
+
+
 class Shapes(NamedTuple):
     """What a model must know of its data."""
 
@@ -51,4 +54,5 @@ class Network(Protocol):
 
     def recalibrated(self, variables: Variables, batches: Sequence[np.ndarray]) -> Variables: ...
 
-    def diagnose(self, variables: Variables, batches: Sequence[np.ndarray]) -> str: ...
+    def diagnose(self, variables: Variables, batches: Sequence[np.ndarray], score: Score) -> str:
+        """The report of `diagnose`, which tries its advice by `score`."""

@@ -9,7 +9,7 @@ from flax import nnx
 
 import normjax.nnx
 import normjax.optim
-from normjax.studies._models.network import Model, Tree, Variables
+from normjax.studies._models.network import Model, Score, Tree, Variables
 
 
 class NnxNetwork:
@@ -59,8 +59,14 @@ class NnxNetwork:
         normjax.nnx.recalibrate(model, batches)
         return self.variables_of(model)
 
-    def diagnose(self, variables: Variables, batches: Sequence[np.ndarray]) -> str:
-        return str(normjax.nnx.diagnose(self.model(variables), batches, show=False))
+    def diagnose(self, variables: Variables, batches: Sequence[np.ndarray], score: Score) -> str:
+        report = normjax.nnx.diagnose(
+            self.model(variables),
+            batches,
+            show=False,
+            score=lambda model: score(self.variables_of(model)),
+        )
+        return str(report)
 
 
 def _split(model: nnx.Module) -> Variables:

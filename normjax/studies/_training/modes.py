@@ -28,15 +28,22 @@ def diagnosis(learner: Learner, variables: Variables, data: Dataset) -> str | No
     if loss_agrees and accuracy_lost <= _ACCURACY_MARGIN:
         return None
 
+    def score(variables: Variables) -> float:
+        scores = learner.scores(variables, data.validation)
+        means = summarize(scores, data.validation.labels, data)
+        return means["accuracy"] if data.classes else -means["rmse"]
+
     size = min(EVALUATION_BATCH, examples.size)
     count = examples.size // size
     batches = np.split(examples.inputs[: count * size], count)
     try:
-        report = learner.network.diagnose(variables, batches)
+        report = learner.network.diagnose(variables, batches, score)
     except Exception as error:
         # The trial's last checkpoint is not yet saved, and must not be lost for a report's sake.
         report = f"It could not examine this model: {error!r}"
+    scored_by = "the accuracy" if data.classes else "minus the RMSE"
     return (
         f"On {examples.size} training examples the loss is {training['loss']:.3f} in training "
-        f"mode, and {inference['loss']:.3f} in inference mode.\n`diagnose` reports:\n\n{report}"
+        f"mode, and {inference['loss']:.3f} in inference mode.\n"
+        f"`diagnose` reports, with {scored_by} on the validation split as its score:\n\n{report}"
     )
