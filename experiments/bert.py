@@ -1,7 +1,6 @@
 """Loads a pretrained BERT into a scanned NNX model, and compares it with PyTorch's own run."""
 
 import argparse
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -19,17 +18,19 @@ from normjax.interop import LoadReport, export_torch_model, load_torch_model
 
 TOLERANCE = 1e-4
 SENTENCES = ["A checkpoint holds tensors, but not conventions.", "Epsilon is one of them."]
-_NAMES = {
-    "^(word|position|token_type)$": r"embeddings.\1_embeddings",
-    "^norm": "embeddings.LayerNorm",
-    "^blocks": "encoder.layer",
-    r"attention\.(query|key|value)$": r"attention.self.\1",
-    r"attention\.out$": "attention.output.dense",
-    "norm1$": "attention.output.LayerNorm",
-    "up$": "intermediate.dense",
-    "down$": "output.dense",
-    "norm2$": "output.LayerNorm",
-    "^pooler": "pooler.dense",
+NAMES = {
+    "word": "embeddings.word_embeddings",
+    "position": "embeddings.position_embeddings",
+    "token_type": "embeddings.token_type_embeddings",
+    "norm": "embeddings.LayerNorm",
+    "blocks": "encoder.layer",
+    "*.attention": "*.attention.self",
+    "*.attention.out": "*.attention.output.dense",
+    "*.norm1": "*.attention.output.LayerNorm",
+    "*.up": "*.intermediate.dense",
+    "*.down": "*.output.dense",
+    "*.norm2": "*.output.LayerNorm",
+    "pooler": "pooler.dense",
 }
 
 
@@ -68,15 +69,9 @@ class Bert(nnx.Module):
         return x, jnp.tanh(self.pooler(x[:, 0]))
 
 
-def torch_name(path: str) -> str:
-    for ours, theirs in _NAMES.items():
-        path = re.sub(ours, theirs, path)
-    return path
-
-
 def from_torch(config: Any, checkpoint: str | Path) -> tuple[Bert, LoadReport]:
     model = nnx.eval_shape(lambda: Bert(config, nnx.Rngs(0)))
-    return model, load_torch_model(model, checkpoint, rename=torch_name, eps=config.layer_norm_eps)
+    return model, load_torch_model(model, checkpoint, rename=NAMES, eps=config.layer_norm_eps)
 
 
 def output_error(model: Bert, reference: Any, tokens: np.ndarray, mask: np.ndarray) -> float:
@@ -89,7 +84,7 @@ def output_error(model: Bert, reference: Any, tokens: np.ndarray, mask: np.ndarr
 
 
 def exports_unchanged(model: Bert, reference: Any) -> bool:
-    ours, theirs = export_torch_model(model, rename=torch_name)[0], reference.state_dict()
+    ours, theirs = export_torch_model(model, rename=NAMES)[0], reference.state_dict()
     return ours.keys() == theirs.keys() and all(np.array_equal(ours[k], theirs[k]) for k in ours)
 
 

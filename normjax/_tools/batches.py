@@ -12,7 +12,7 @@ Carry = TypeVar("Carry")
 
 
 def stream(
-    step: Callable[[Carry, Any], Carry],
+    advance: Callable[[Carry, Any], Carry],
     carry: Carry,
     batches: Iterable[Any],
     *,
@@ -20,7 +20,7 @@ def stream(
     unpacking: str | None,
     progress_label: str | None = None,
 ) -> Carry:
-    """Carries `step` through the batches, with at most two of them in flight.
+    """Runs `carry = advance(carry, batch)` over the batches, with at most two in flight.
 
     `unpacking` shows how to take a batch apart, or is None if the user has already said how.
     """
@@ -31,11 +31,11 @@ def stream(
     for batch in batches:
         previous = carry
         if empty and unpacking is not None and isinstance(batch, tuple | list | Mapping):
-            carry = _first_step_on_parts(step, carry, batch, tool, unpacking)
+            carry = _first_batch_of_parts(advance, carry, batch, tool, unpacking)
         else:
-            carry = step(carry, batch)
+            carry = advance(carry, batch)
         empty = False
-        jax.block_until_ready(previous)  # or queued steps would pile up, each holding its batch
+        jax.block_until_ready(previous)  # or queued calls would pile up, each holding its batch
     if empty:
         raise ValueError(
             f"{tool} needs at least one batch, but `batches` gave none. "
@@ -44,15 +44,15 @@ def stream(
     return carry
 
 
-def _first_step_on_parts(
-    step: Callable[[Carry, Any], Carry], carry: Carry, batch: Any, tool: str, unpacking: str
+def _first_batch_of_parts(
+    advance: Callable[[Carry, Any], Carry], carry: Carry, batch: Any, tool: str, unpacking: str
 ) -> Carry:
     advice = (
         f"{tool} gave the model each batch, a {type(batch).__name__} of {len(batch)}, as one "
         f"argument. To take apart a batch such as (x, y), pass {unpacking}."
     )
     try:
-        carry = step(carry, batch)
+        carry = advance(carry, batch)
     except (TypeError, AttributeError, ValueError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(f"{error}\n{advice}") from error

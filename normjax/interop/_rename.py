@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from normjax._tools.view.paths import dotted, listing
 
-Rename = Mapping[str | tuple[str, ...], str | None] | Callable[[str], str | None] | None
+# A mapping's keys are patterns, or tuples of them.
+Rename = Mapping[Any, str | None] | Callable[[str], str | None] | None
 
 # A wrapper's attribute for its layer. In PyTorch the layer itself has that place.
 WRAPPED = "layer_instance"

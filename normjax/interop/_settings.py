@@ -9,7 +9,7 @@ from flax import nnx
 from normjax._tools.view.model import Changes, ModelView, Setting
 from normjax._tools.view.paths import Path, dotted, listing
 from normjax.interop._torch_conventions import number
-from normjax.interop._torch_model import nnx_view_of
+from normjax.nnx._view import NnxView, view_of
 
 Settings = dict[str, dict[str, Setting]]
 
@@ -41,7 +41,7 @@ def norm_settings(model: nnx.Module, *, version: Literal[1, 2] = 2) -> Settings:
     """
     if version not in (1, 2):
         raise ValueError(f"`version` must be 1 or 2, but is {version!r}.")
-    return _settings(nnx_view_of(model), version)
+    return _settings(_view_of(model), version)
 
 
 def restore_norm_settings(model: nnx.Module, settings: Mapping[str, Mapping[str, Any]]) -> None:
@@ -59,7 +59,7 @@ def restore_norm_settings(model: nnx.Module, settings: Mapping[str, Mapping[str,
         >>> model.layers[0].epsilon
         1e-05
     """
-    view = nnx_view_of(model)
+    view = _view_of(model)
     is_version_2 = any(_ADDED_IN_VERSION_2 & own.keys() for own in settings.values())
     ours, theirs = _names(_settings(view, 2 if is_version_2 else 1)), _names(settings)
     if ours != theirs:
@@ -72,6 +72,15 @@ def restore_norm_settings(model: nnx.Module, settings: Mapping[str, Mapping[str,
         own = settings.get(_key(layer.path), {}) if layer.settings else {}
         changes.settings[layer.path] = {name: _plain(name, value) for name, value in own.items()}
     view.write(changes)
+
+
+def _view_of(model: nnx.Module) -> NnxView:
+    if not isinstance(model, nnx.Module):
+        raise TypeError(
+            f"`model` must be an `nnx.Module`, but is a {type(model).__name__}. A Linen module's "
+            "fields hold its settings, and `normjax.linen.restore` keeps its norms frozen."
+        )
+    return view_of(model)
 
 
 def _settings(view: ModelView, version: int) -> Settings:

@@ -76,7 +76,7 @@ def load_torch_model(
         >>> print(report.loaded, fc.kernel[...].tolist())
         ['0.weight', '1.weight'] [[3.0], [4.0]]
     """
-    view = nnx_view_of(model)
+    view = _nnx_view_of(model)
     for_norms = {"eps": eps, "momentum": momentum, "zero_centered": zero_centered}
     naming = Naming(rename, stacked, per_layer, for_norms)
     parts, changes, report = _load_whole(view, state_dict, naming, strict)
@@ -131,7 +131,7 @@ def export_torch_model(
         (8, 3, 5, 5)
     """
     naming = Naming(rename, stacked, per_layer, {"zero_centered": zero_centered})
-    return export(name_parts(nnx_view_of(model), naming), weight_norms)
+    return export(name_parts(_nnx_view_of(model), naming), weight_norms)
 
 
 def load_torch_variables(
@@ -231,7 +231,7 @@ def _load_whole(
     return parts, changes, report
 
 
-def nnx_view_of(model: nnx.Module) -> nnx_view.NnxView:
+def _nnx_view_of(model: nnx.Module) -> nnx_view.NnxView:
     if not isinstance(model, nnx.Module):
         raise TypeError(
             f"`model` must be an `nnx.Module`, but is a {type(model).__name__}. Linen models have "

@@ -8,13 +8,14 @@ import jax
 from flax import core, traverse_util
 from flax import linen as nn
 
+from normjax._tools.folding.flow import Flow
 from normjax._tools.folding.plan import FoldReport, Merger, own_copy, plan, warn_if_idle
+from normjax._tools.view.paths import dotted
 from normjax.linen._calls import FROZEN, STATS
 from normjax.linen._fold_layer import FOLDED, folding
 from normjax.linen._fold_probe import Probe
 from normjax.linen._subclass import Model, running_under
-
-Variables = Mapping[str, Any]
+from normjax.linen._view import Variables
 
 
 def fold_batch_norm(
@@ -55,7 +56,10 @@ def fold_batch_norm(
 def fold_report(
     model: nn.Module, variables: Variables, /, *example_args: Any, **kwargs: Any
 ) -> FoldReport:
-    """Says which batch norms `fold_batch_norm` folds, given the same arguments, and why not others.
+    """Says which batch norms `fold_batch_norm` folds, and why it leaves the others.
+
+    Args:
+        model, variables, *example_args, **kwargs: As in `fold_batch_norm`.
 
     Example:
         >>> import jax, jax.numpy as jnp, normjax.linen
@@ -84,7 +88,7 @@ def _plan(
         )
     original = functools.cache(lambda: Probe(model, variables, args, kwargs))
 
-    def probe(mergers: dict[str, Merger]) -> Any:
+    def probe(mergers: dict[str, Merger]) -> Flow:
         if not mergers:
             return original().flow
         return Probe(running_under(model, folding), _apply(variables, mergers), args, kwargs).flow
@@ -94,7 +98,7 @@ def _plan(
 
 def _apply(variables: Variables, mergers: dict[str, Merger]) -> Variables:
     flat = traverse_util.flatten_dict(core.unfreeze(dict(variables)))
-    paths = {".".join(map(str, key[1:-1])): key[1:-1] for key in flat}
+    paths = {dotted(key[1:-1]): key[1:-1] for key in flat}
     for norm, merger in mergers.items():
         path = paths[norm]
         for name, array in (("kernel", merger.kernel), ("bias", merger.bias)):

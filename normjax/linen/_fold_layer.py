@@ -13,20 +13,29 @@ from flax import linen as nn
 
 from normjax._layers.calls import as_array, result_dtype
 from normjax._tools.folding.layers import check_folded_call, finish
+from normjax._tools.view.kinds import KINDS
+from normjax._tools.view.model import Module
+from normjax.linen import _norms
 from normjax.linen._calls import FROZEN, STATS
 from normjax.linen._convert import is_converting
 from normjax.linen._intercept import intercept
-from normjax.linen._norms import BatchNorm
 
 # A folded batch norm's only parameter: the output that it gave for an input of 0.
 FOLDED = "folded"
 
-# Keyed by function, to find these calls in subclasses and under lifted transformations too.
-LINEAR_CALLS = {
-    inspect.unwrap(kind.__call__): kind
-    for kind in (nn.Dense, nn.DenseGeneral, nn.Einsum, nn.Conv, nn.ConvTranspose)
-}
-NORM_CALLS = {inspect.unwrap(kind.__call__) for kind in (nn.BatchNorm, BatchNorm)}
+
+def _calls_of(folding: str, *apis: object) -> dict[Callable[..., Any], Any]:
+    """The classes of the kinds that fold in this way, by the function that is their `__call__`.
+
+    A function is still found in a subclass, and under a lifted transformation.
+    """
+    names = [name for kind in KINDS if kind.folding == folding for name in kind.classes]
+    classes = [getattr(api, name) for api in apis for name in names if hasattr(api, name)]
+    return {inspect.unwrap(cls.__call__): cls for cls in classes}
+
+
+LINEAR_CALLS = _calls_of("absorbs", nn)
+NORM_CALLS = _calls_of("folds", nn, _norms)
 
 
 def folding() -> contextlib.AbstractContextManager[None]:
@@ -49,17 +58,17 @@ def _interceptor(proceed: Callable[..., Any], args: Any, kwargs: Any, context: A
         vars(module)["use_bias"] = False
 
 
-def has_new_bias(module: Any) -> bool:
+def has_new_bias(module: Module) -> bool:
     return not module.use_bias and module.has_variable("params", "bias")
 
 
-def runs_as_ours(module: Any) -> bool:
+def runs_as_ours(module: Module) -> bool:
     """Whether a batch norm is normjax's, or is Flax's under `convert`."""
-    return isinstance(module, BatchNorm) or is_converting()
+    return isinstance(module, _norms.BatchNorm) or is_converting()
 
 
 def read_call(
-    module: Any, /, x: Any, use_running_average: bool | None = None, **options: Any
+    module: Module, /, x: Any, use_running_average: bool | None = None, **options: Any
 ) -> tuple[jax.Array, bool, dict[str, Any]]:
     """A batch norm's input, whether it trains, and its other keywords."""
     frozen = runs_as_ours(module) and module.has_variable(STATS, FROZEN)
@@ -69,7 +78,7 @@ def read_call(
     return as_array(x), not (averages or frozen), options
 
 
-def stand_in(module: Any, x: jax.Array, options: dict[str, Any]) -> jax.Array:
+def stand_in(module: Module, x: jax.Array, options: dict[str, Any]) -> jax.Array:
     """What a batch norm returns if the layer before it has done its arithmetic."""
     scale, bias, at_zero = (
         nn.meta.unbox(module.get_variable("params", name)) for name in ("scale", "bias", FOLDED)

@@ -5,19 +5,23 @@ from typing import TypeVar
 
 from flax import nnx
 
-from normjax._tools.view.paths import layer_name
-from normjax.nnx._graph import check_module, graph_nodes
+from normjax._tools.view.model import Layer
+from normjax._tools.view.paths import Path, layer_name
+from normjax.nnx._graph import check_module
+from normjax.nnx._view import view_of
 from normjax.nnx._weights import SpectralNorm, WeightNorm, upgrade_wrapper
 
 Model = TypeVar("Model", bound=nnx.Module)
 
 
 def bake_weights(model: Model) -> Model:
-    """A copy of `model` for inference, in which weight and spectral norms have done their work.
+    """Gives a copy of `model` for inference, with its weight and spectral norms applied once.
 
     Each wrapper's `layer_instance` holds the weights that a call after `eval()` would use. The
     wrapper keeps its place and arguments, has no variables of its own, and only passes calls on.
-    Flax's own wrappers work too.
+
+    Args:
+        model: an NNX module, whose wrappers may be normjax's or Flax's.
 
     >>> import jax.numpy as jnp, normjax.nnx
     >>> from flax import nnx
@@ -29,23 +33,17 @@ def bake_weights(model: Model) -> Model:
     """
     check_module(model)
     model = nnx.clone(model, graph=True)
-    visited: set[tuple[object, ...]] = set()
+    visited: set[Path] = set()
     left = []
-    # Outermost first, as in a call. Baking replaces the modules inside a wrapper.
-    while wrappers := {
-        path: node
-        for path, node in graph_nodes(model).items()
-        if isinstance(node, nnx.WeightNorm | nnx.SpectralNorm) and path not in visited
-    }:
-        path = min(wrappers, key=len)
-        visited.add(path)
-        wrapper = wrappers[path]
-        if type(wrapper) in (nnx.WeightNorm, nnx.SpectralNorm):
-            upgrade_wrapper(wrapper)
-        if isinstance(wrapper, WeightNorm | SpectralNorm) and (wrapper.baked or wrapper._bake()):
-            wrapper.baked = True
-        else:
-            left.append(layer_name(path))
+    # Outermost first, as in a call. Baking replaces the modules inside a wrapper, so each level of
+    # nesting needs a new view.
+    wrappers = _outermost_wrappers(model, visited)
+    while wrappers:
+        for layer in wrappers:
+            visited.add(layer.path)
+            if not _bake(layer.module):
+                left.append(layer_name(layer.path))
+        wrappers = _outermost_wrappers(model, visited)
     if left:
         warnings.warn(
             f"bake_weights left {', '.join(left)} to normalize in every call. It cannot bake a "
@@ -55,3 +53,20 @@ def bake_weights(model: Model) -> Model:
     elif not visited:
         warnings.warn("bake_weights found no WeightNorm or SpectralNorm to bake.", stacklevel=2)
     return model
+
+
+def _outermost_wrappers(model: nnx.Module, visited: set[Path]) -> list[Layer]:
+    wrappers = view_of(model).select(lambda kind: kind.role == "wrapper")
+    remaining = [layer for layer in wrappers if layer.path not in visited]
+    depth = min((len(layer.path) for layer in remaining), default=0)
+    return [layer for layer in remaining if len(layer.path) == depth]
+
+
+def _bake(wrapper: nnx.Module) -> bool:
+    """Whether the wrapper is baked now."""
+    if type(wrapper) in (nnx.WeightNorm, nnx.SpectralNorm):
+        upgrade_wrapper(wrapper)
+    if not isinstance(wrapper, WeightNorm | SpectralNorm):
+        return False
+    wrapper.baked = wrapper.baked or wrapper._bake()
+    return wrapper.baked

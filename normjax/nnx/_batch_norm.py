@@ -129,7 +129,7 @@ def get_state(layer: BatchNorm, moving: MovingStats) -> BatchState:
 
 
 def store_state(layer: Any, state: BatchState) -> None:
-    """Stores the parts that are not None. With the statistics alone, a layer of Flax's will do."""
+    """Stores the parts that are not None."""
     _store(layer.mean, state.moving.mean)
     _store(layer.var, state.moving.var)
     for name, value in (state.pool or {}).items():

@@ -62,7 +62,10 @@ def fold_report(
     method: str | Callable[..., Any] = "__call__",
     **example_kwargs: Any,
 ) -> FoldReport:
-    """Says which batch norms `fold_batch_norm` folds, given the same arguments, and why not others.
+    """Says which batch norms `fold_batch_norm` folds, and why it leaves the others.
+
+    Args:
+        model, method, *example_args, **example_kwargs: As in `fold_batch_norm`.
 
     Example:
         >>> import jax.numpy as jnp, normjax.nnx
@@ -89,8 +92,10 @@ def _fold(model: Model, run: Callable[[Any], Any]) -> tuple[Model, FoldReport]:
     return _apply(model, mergers), report
 
 
-def _call(method: Any, args: Any, kwargs: Any, model: Any) -> Any:
-    def is_stateful(node: Any) -> bool:
+def _call(method: str | Callable[..., Any], args: Any, kwargs: Any, model: nnx.Module) -> object:
+    """Runs the example. Its arguments come back too, as the model may have stored into them."""
+
+    def is_stateful(node: object) -> bool:
         return isinstance(node, nnx.Pytree | nnx.Variable)
 
     def prepare(leaf: Any) -> Any:
@@ -105,7 +110,7 @@ def _apply(model: Model, mergers: dict[str, Merger]) -> Model:
     model = nnx.clone(model, graph=True)
     layers = find_layers(model)
     for path, merger in mergers.items():
-        layer, norm = layers[merger.layer], layers[path]
+        layer, norm = layers[merger.layer].module, layers[path].module
         # New variables, since a layer that the example never calls may share the old ones.
         layer.kernel = layer.kernel.copy(merger.kernel)
         layer.bias = nnx.Param(merger.bias) if layer.bias is None else layer.bias.copy(merger.bias)

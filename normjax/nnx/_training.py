@@ -13,9 +13,8 @@ from normjax._tools.batches import stream
 from normjax._tools.view import kinds
 from normjax._tools.view.model import Variable
 from normjax._tools.view.paths import layer_name
-from normjax.nnx._batch_norm import BatchNorm
 from normjax.nnx._convert import is_foreign_subclass, upgrade
-from normjax.nnx._graph import Path, check_module
+from normjax.nnx._graph import check_module
 from normjax.nnx._view import NnxView, view_of
 from normjax.nnx._weights import converge_spectra
 
@@ -158,34 +157,28 @@ def _measure(
     batch: object,
 ) -> statistics.States:
     """The batch norms' states after one more batch."""
-    model = nnx.merge(graphdef, state, copy=True)
+    model: Any = nnx.merge(graphdef, state, copy=True)
     view = view_of(model)
     view.write(statistics.store_states(view, states))
-    run(model, forward, batch)
+    if forward is None:
+        model(batch)
+    else:
+        forward(model, batch)
     return statistics.measuring_states(view_of(model))
-
-
-def run(model: Any, forward: Forward | None, batch: object) -> object:
-    return model(batch) if forward is None else forward(model, batch)
 
 
 def controlled_view(model: nnx.Module) -> NnxView:
     """The view of a model whose batch norms are made normjax's, in place, so that they obey."""
     check_module(model)
     layers = view_of(model).select(lambda kind: kind.pools)
-    upgraded_batch_norms({layer.path: layer.module for layer in layers})
-    return view_of(model)
-
-
-def upgraded_batch_norms(nodes: dict[Path, Any]) -> dict[Path, BatchNorm]:
-    layers = {path: node for path, node in nodes.items() if isinstance(node, nnx.BatchNorm)}
-    for path, layer in layers.items():
-        if is_foreign_subclass(layer):
+    for layer in layers:
+        if is_foreign_subclass(layer.module):
             raise TypeError(
-                f"The batch norm at {layer_name(path)} is a {type(layer).__name__}, a subclass of "
-                "Flax's, which this tool cannot control. Derive it from normjax.nnx.BatchNorm."
+                f"The batch norm at {layer_name(layer.path)} is a {type(layer.module).__name__}, a "
+                "subclass of Flax's, which this tool cannot control. Derive it from "
+                "normjax.nnx.BatchNorm."
             )
-    for layer in layers.values():
-        if not isinstance(layer, BatchNorm):
-            upgrade(layer)
-    return layers
+    for layer in layers:
+        if type(layer.module) is nnx.BatchNorm:
+            upgrade(layer.module)
+    return view_of(model)

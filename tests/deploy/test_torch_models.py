@@ -137,7 +137,7 @@ def test_bert_from_the_shards_that_transformers_writes_and_back(tmp_path):
     model, _ = bert.from_torch(config, tmp_path / "theirs")
     assert bert.output_error(model, reference, TOKENS[0], np.tri(5, 6, 1, int)) < 1e-5
 
-    exported = interop.export_torch_model(model, rename=bert.torch_name)[0]
+    exported = interop.export_torch_model(model, rename=bert.NAMES)[0]
     interop.save_safetensors(exported, tmp_path / "ours", max_shard_bytes=2000)
     returned = transformers.BertModel.from_pretrained(tmp_path / "ours", config=config)
     torch.testing.assert_close(returned.state_dict(), reference.state_dict(), rtol=0, atol=0)

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from normjax._jax import programs
 from normjax._jax.marks import MARK
-from normjax._jax.programs import Equation, Program, bodies, interpret, opened
+from normjax._jax.programs import Equation, Program
 
 _IDENTITIES = {"name", "sharding_constraint", "copy"}
-_CALLS = {"jit", "closed_call", "remat2", "shard_map"}
 
 
 def opaque(compute: Callable[[], jax.Array]) -> jax.Array:
@@ -49,13 +49,13 @@ class Marked(NamedTuple):
 Source = Stored | Marked | str
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     """One place in the program where a layer is called."""
 
     mark: Marked
-    value: Source
+    value: Source  # of a norm's input, or of a linear layer's output
     variables: list[Source]
-    facts: dict[str, Any]
+    facts: dict[str, Any]  # what the layer told `mark`
 
 
 class Flow:
@@ -64,12 +64,14 @@ class Flow:
     A call counts as that of the layer that `owners` gives for its first variable, if it gives one.
     """
 
-    def __init__(self, program: Any, watched: list[Any], owners: Mapping[int, str] = {}) -> None:
+    def __init__(
+        self, program: Callable[..., object], watched: list[Any], owners: Mapping[int, str] = {}
+    ) -> None:
         self._owners = owners
-        self.calls: list[Call] = []
+        self.calls: list[LayerCall] = []
         self.touched: set[int] = set()  # variables that are overwritten, or read outside a mark
         self.consumers: dict[str, str] = {}  # for each layer, a reader of its output but a mark
-        self.operations: list[Any] = []  # each with its result types; none from inside a layer
+        self.operations: list[object] = []  # each with its result types; none from inside a layer
         self._scans = 0
         sources: list[Source] = [Stored(index) for index in range(len(watched))]
         outputs = self._follow(jax.make_jaxpr(program)(watched), sources)
@@ -77,7 +79,11 @@ class Flow:
             self._merge([before, after], "a variable")
         self._use(outputs[len(watched) :], "the model's result or state")
 
+    def calls_of(self, layer: str) -> list[LayerCall]:
+        return [call for call in self.calls if call.mark.layer == layer]
+
     def _use(self, sources: Sequence[Source], consumer: str) -> str:
+        """Records that `consumer` reads these values, and gives the source of its results."""
         for source in sources:
             if isinstance(source, Stored):
                 self.touched.add(source.variable)
@@ -90,91 +96,115 @@ class Flow:
         return sources[0] if len(set(sources)) == 1 else self._use(sources, consumer)
 
     def _follow(self, program: Program, inputs: Sequence[Source]) -> list[Source]:
-        return interpret(program, inputs, self._step, lambda *_: "the model's input")
+        return programs.interpret(program, inputs, self._equation, lambda *_: "the model's input")
 
-    def _step(self, equation: Equation, operands: list[Source]) -> list[Source]:
-        name, params = equation.primitive.name, equation.params
-        types = [(_shape(v), getattr(v.aval, "dtype", None)) for v in equation.outvars]
+    def _equation(self, equation: Equation, operands: list[Source]) -> list[Source]:
+        name, params = programs.name_of(equation), programs.parameters(equation)
+        types = [(_shape(each), getattr(each.aval, "dtype", None)) for each in equation.outvars]
         if name in _IDENTITIES:
             if name == "name":
                 self.operations.append((name, types))
             return operands
+        if name == MARK:
+            marked = self._record(params, *operands)
+            self.operations.append((marked.layer, types))
+            return [marked]
         if name == "jit" and params["name"] == "normjax_fold_layer":
             return [self._use(operands, "another layer")] * len(equation.outvars)
-        if name in _CALLS:
+        if name in programs.CALLS or name == "shard_map":
             return self._call(equation, operands)
         if name == "scan":
             return self._scan(equation, operands)
         if name == "while":
             return self._while(params, operands)
         if name == "cond":
-            self._use(operands[:1], "`cond`")
-            branches = [self._follow(branch, operands[1:]) for branch in bodies(equation)]
-            return [self._merge(options, "`cond`") for options in zip(*branches, strict=True)]
-        for body in bodies(equation):
-            self._use(self._follow(body, [f"`{name}`"] * len(opened(body).invars)), f"`{name}`")
-        if name == MARK:
-            marked = self._record(params, *operands)
-            self.operations.append((marked.layer, types))
-            return [marked]
+            return self._cond(equation, operands)
+
+        # Anything else uses its operands. Layers inside it are met, but nothing folds across it.
+        for body in programs.bodies(equation):
+            inputs = [f"`{name}`"] * len(programs.opened(body).invars)
+            self._use(self._follow(body, inputs), f"`{name}`")
         self.operations.append((name, types))
         return [self._use(operands, f"`{name}`")] * len(equation.outvars)
 
     def _record(self, params: dict[str, Any], value: Source, *variables: Source) -> Marked:
-        scans = {source.scans if isinstance(source, Stored) else None for source in variables}
-        regular = len(scans) == 1 and None not in params["stacks"]
-        first = variables[0].variable if variables and isinstance(variables[0], Stored) else -1
-        layer = self._owners.get(first, params["layer"])
-        marked = Marked(layer, params["axes"], params["stacks"], scans.pop() if regular else None)
-        self.calls.append(Call(marked, value, list(variables), params))
+        layer = params["layer"]
+        if variables and isinstance(variables[0], Stored):
+            layer = self._owners.get(variables[0].variable, layer)
+        all_scans = {source.scans if isinstance(source, Stored) else None for source in variables}
+        is_regular = len(all_scans) == 1 and None not in params["stacks"]
+        scans = all_scans.pop() if is_regular else None
+        marked = Marked(layer, params["axes"], params["stacks"], scans)
+        self.calls.append(LayerCall(marked, value, list(variables), params))
+
         # A layer's output may serve as another's weights, and weights as a layer's input.
         self._use([source for source in variables if not isinstance(source, Stored)], "a layer")
-        self._use([value] if isinstance(value, Stored) else [], "a layer")
+        if isinstance(value, Stored):
+            self._use([value], "a layer")
         return marked
 
     def _call(self, equation: Equation, operands: list[Source]) -> list[Source]:
-        body, name = opened(bodies(equation)[0]), f"`{equation.primitive.name}`"
+        body = programs.opened(programs.bodies(equation)[0])
+        name = f"`{programs.name_of(equation)}`"
 
-        def cross(sources: list[Source], outer: Any, inner: Any) -> list[Source]:
-            # Only shard_map changes shapes, and a shard is not the value itself.
-            triples = zip(sources, outer, inner, strict=True)
-            return [s if _shape(a) == _shape(b) else self._use([s], name) for s, a, b in triples]
+        def cross(
+            sources: list[Source], outer: Sequence[Any], inner: Sequence[Any]
+        ) -> list[Source]:
+            crossed = []
+            for source, outside, inside in zip(sources, outer, inner, strict=True):
+                # Only shard_map changes shapes, and a shard is not the value itself.
+                is_whole = _shape(outside) == _shape(inside)
+                crossed.append(source if is_whole else self._use([source], name))
+            return crossed
 
         results = self._follow(body, cross(operands, equation.invars, body.invars))
         return cross(results, equation.outvars, body.outvars)
 
     def _scan(self, equation: Equation, operands: list[Source]) -> list[Source]:
-        body = opened(bodies(equation)[0])
-        scan = self._scans = self._scans + 1
+        body = programs.opened(programs.bodies(equation)[0])
+        self._scans += 1
+        scan = self._scans
         # Operands are constants, carry, then what is sliced; results are carry, then what is
-        # stacked. The ranks tell them apart in every version of JAX.
-        whole, carried = (
-            sum(_shape(a) == _shape(b) for a, b in zip(outer, inner, strict=True))
-            for outer, inner in ((equation.invars, body.invars), (equation.outvars, body.outvars))
-        )
-        slices = [
-            Stored(source.variable, (*source.scans, scan))
-            if isinstance(source, Stored)
-            else self._use([source], "`scan`")
-            for source in operands[whole:]
-        ]
-        results = self._follow(body, operands[:whole] + slices)
-        carry = zip(operands[whole - carried : whole], results, strict=False)
-        stacks = [
-            Stored(source.variable, source.scans[:-1])
-            if isinstance(source, Stored) and source.scans[-1:] == (scan,)
-            else self._use([source], "`scan`")
-            for source in results[carried:]
-        ]
-        return [self._merge(pair, "`scan`") for pair in carry] + stacks
+        # stacked. The shapes tell them apart in every version of JAX.
+        unsliced = _count_of_same_shape(equation.invars, body.invars)
+        carried = _count_of_same_shape(equation.outvars, body.outvars)
+
+        inputs = operands[:unsliced]
+        for source in operands[unsliced:]:
+            if isinstance(source, Stored):
+                inputs.append(Stored(source.variable, (*source.scans, scan)))
+            else:
+                inputs.append(self._use([source], "`scan`"))
+        results = self._follow(body, inputs)
+
+        carry = zip(operands[unsliced - carried : unsliced], results[:carried], strict=True)
+        outputs = [self._merge(pair, "`scan`") for pair in carry]
+        for source in results[carried:]:
+            if isinstance(source, Stored) and source.scans[-1:] == (scan,):
+                outputs.append(Stored(source.variable, source.scans[:-1]))  # whole again
+            else:
+                outputs.append(self._use([source], "`scan`"))
+        return outputs
 
     def _while(self, params: dict[str, Any], operands: list[Source]) -> list[Source]:
-        tested, constant = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        carry = operands[constant:]
-        self._use(self._follow(params["cond_jaxpr"], operands[:tested] + carry), "`while`")
-        results = self._follow(params["body_jaxpr"], operands[tested:])
+        # Operands are the test's constants, the body's constants, then the carry.
+        for_test = operands[: params["cond_nconsts"]]
+        for_body = operands[params["cond_nconsts"] :]
+        carry = for_body[params["body_nconsts"] :]
+        self._use(self._follow(params["cond_jaxpr"], for_test + carry), "`while`")
+        results = self._follow(params["body_jaxpr"], for_body)
         return [self._merge(pair, "`while`") for pair in zip(carry, results, strict=True)]
+
+    def _cond(self, equation: Equation, operands: list[Source]) -> list[Source]:
+        index, *inputs = operands
+        self._use([index], "`cond`")
+        branches = [self._follow(branch, inputs) for branch in programs.bodies(equation)]
+        return [self._merge(options, "`cond`") for options in zip(*branches, strict=True)]
 
 
 def _shape(atom: Any) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
+
+
+def _count_of_same_shape(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    return sum(_shape(a) == _shape(b) for a, b in zip(outer, inner, strict=True))

@@ -1,4 +1,4 @@
-"""What folding knows of the layers. Each `module` has the attributes that NNX and Linen share."""
+"""What folding knows of the layers' calls, in either framework."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +11,7 @@ import opt_einsum
 from normjax._jax.marks import mark
 from normjax._layers.forms import resolve_axes
 from normjax._problem import steps
+from normjax._tools.view.model import Module
 
 _STEPS = ("modulation", "shortcut", "gate")
 _STANDARD_FUNCTIONS = {
@@ -22,7 +23,7 @@ _STANDARD_FUNCTIONS = {
 }
 
 
-def custom_function(module: Any, promote_dtype: Any) -> str | None:
+def custom_function(module: Module, promote_dtype: object) -> str | None:
     """Says which of a layer's functions is not the standard one, if any."""
     for name, standard in (_STANDARD_FUNCTIONS | {"promote_dtype": promote_dtype}).items():
         if getattr(module, name, None) not in (None, standard):
@@ -31,10 +32,11 @@ def custom_function(module: Any, promote_dtype: Any) -> str | None:
 
 
 def mark_linear(
-    module: Any, y: jax.Array, variables: list[Any], args: Any, kwargs: Any, **facts: Any
+    module: Module, y: jax.Array, variables: list[jax.Array], args: Any, kwargs: Any, **facts: Any
 ) -> jax.Array:
     """Marks the output `y` of a call, with the axes that it has from the kernel, `variables[0]`."""
     kernel = variables[0]
+    # For each axis of y that comes from the kernel, the kernel's axis.
     if hasattr(module, "einsum_str"):
         pairs = _einsum_axes(module.einsum_str, kernel, *args, **kwargs)
     elif hasattr(module, "axis"):  # LinearGeneral, DenseGeneral
@@ -60,9 +62,9 @@ def _einsum_axes(
 
 
 def mark_norm(
-    module: Any,
+    module: Module,
     x: jax.Array,
-    variables: list[Any],
+    variables: list[jax.Array],
     training: bool,
     options: Mapping[str, Any],
     **facts: Any,
@@ -73,11 +75,12 @@ def mark_norm(
     return mark(x, variables, axes, refusal=refusal, masked=masked, **facts)
 
 
-def unserved(module: Any, options: Mapping[str, Any]) -> str | None:
+def unserved(module: Module, options: Mapping[str, Any]) -> str | None:
     """Names what `finish` cannot serve among the keywords of a batch norm's call."""
     given = [name for name, value in options.items() if value is not None]
-    if unknown := [name for name in given if name not in ("mask", *_STEPS)]:
-        return f"`{unknown[0]}`, which folding does not know"
+    for name in given:
+        if name not in ("mask", *_STEPS):
+            return f"`{name}`, which folding does not know"
     if "gate" in given and getattr(module, "gate_first", False):
         return "a `gate` that comes first"
     if "mask" in given and len(given) > 1:
@@ -85,20 +88,21 @@ def unserved(module: Any, options: Mapping[str, Any]) -> str | None:
     return None
 
 
-def check_folded_call(module: Any, training: bool, options: Mapping[str, Any]) -> None:
+def check_folded_call(module: Module, training: bool, options: Mapping[str, Any]) -> None:
     if training:
         raise ValueError(
             "A folded batch norm serves inference only, but was called with "
             "`use_running_average=False`. Train the original model, then fold again."
         )
-    if refusal := unserved(module, options):
+    refusal = unserved(module, options)
+    if refusal:
         raise TypeError(
             f"A folded batch norm was called with {refusal}. Fold again with an example that "
             "passes it, so that this batch norm stays."
         )
 
 
-def finish(module: Any, x: jax.Array, at_zero: Any, dtype: Any, **options: Any) -> jax.Array:
+def finish(module: Module, x: jax.Array, at_zero: Any, dtype: Any, **options: Any) -> jax.Array:
     """The part of a batch norm that no kernel can hold: the steps after it, and its dtype.
 
     `at_zero`, if given, is its output for an input of 0, as which it reads masked NaN and infinity.

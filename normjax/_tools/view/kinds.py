@@ -33,7 +33,8 @@ class Kind:
         settings: The attributes that tools change, and that `norm_settings` therefore keeps.
             `freeze` holds the layers that have "frozen" among them.
         pools: Whether `accumulate` and `recalibrate` pool the moments of its batches.
-        folding: Whether it "folds" into the layer before it, "absorbs" one that does, or "stays".
+        folding: Whether it "folds" into the layer before it, "absorbs" one that does, "stays" as
+            it is, or is what is left once one has "folded".
         torch: With None, its variables are loaded and exported as they are, under their own paths.
     """
 
@@ -43,7 +44,7 @@ class Kind:
     statistics: tuple[str, ...]
     settings: tuple[str, ...]
     pools: bool
-    folding: Literal["folds", "absorbs", "stays"]
+    folding: Literal["folds", "absorbs", "stays", "folded"]
     torch: TorchLayer | None
 
     @property
@@ -126,7 +127,7 @@ STATELESS_NORM = Kind(
     torch=None,
 )
 # What is left of an NNX batch norm once it is folded.
-FOLDED_NORM = dataclasses.replace(STATELESS_NORM, classes=("FoldedNorm",))
+FOLDED_NORM = dataclasses.replace(STATELESS_NORM, classes=("FoldedNorm",), folding="folded")
 
 # A wrapper has a set of these variables for each weight that it normalizes.
 WEIGHT_NORM = Kind(
