@@ -28,6 +28,8 @@ class Design(NamedTuple):
     by_trial: float = 0.1
     """One training goes better than another, on all examples."""
     by_trial_and_example: float = 0.5
+    erratic: float = 1
+    """`by_trial` is so many times smaller for all settings but the first."""
 
 
 DESIGNS = {
@@ -42,6 +44,8 @@ DESIGNS = {
     ),
     "seeds that differ widely": Design(by_trial=1),
     "2 seeds that differ widely": Design(seeds=2, by_trial=1),
+    "10,000 test examples, one setting 3 times as erratic": Design(examples=10_000, erratic=3),
+    "10,000 test examples, one setting 10 times as erratic": Design(examples=10_000, erratic=10),
     "groups of 10": Design(group_size=10),
     "regression, 80 test examples": Design("rmse", examples=80),
     "regression, seeds that all agree": Design(
@@ -49,6 +53,14 @@ DESIGNS = {
     ),
     "5 folds, 1 seed": Design(folds=5, seeds=1),
     "5 folds, 3 seeds, regression": Design("rmse", folds=5),
+}
+WITH_A_BETTER_SETTING = {
+    "2 seeds": Design(seeds=2),
+    "3 seeds": Design(),
+    "3 seeds, 8 settings": Design(settings=8),
+    "10 seeds": Design(seeds=10),
+    "5 folds of 300, 1 seed": Design(folds=5, seeds=1, examples=1500),
+    "5 folds of 300, 3 seeds": Design(folds=5, examples=1500),
 }
 
 
@@ -66,6 +78,7 @@ def draw(design: Design, random: np.random.Generator, advantage: float = 0) -> l
     luck = design.by_setting_and_example * by_group(settings, folds, 1)
     luck = luck + design.by_trial_and_example * random.normal(size=(settings, folds, seeds, size))
     skill = design.by_trial * random.normal(size=(settings, folds, seeds, 1))
+    skill[1:] /= design.erratic
     skill[0] += advantage
     if design.metric == "accuracy":
         values = (1 + skill + luck > difficulty).astype(float)
@@ -111,8 +124,8 @@ def main() -> None:
         better, worse = draw(large, np.random.default_rng(0), advantage)
         gains.append(f"{100 * (better.mean - worse.mean):.0f} points ahead")
     print(f"\n| study | {' | '.join(gains)} |\n|---|---|---|---|")
-    for name in ("2 seeds", "3 seeds, 300 test examples", "10 seeds", "5 folds, 1 seed"):
-        found = [simulate(DESIGNS[name], studies // 2, each).winner for each in advantages]
+    for name, design in WITH_A_BETTER_SETTING.items():
+        found = [simulate(design, studies // 4, each).winner for each in advantages]
         print(f"| {name} | {' | '.join(f'{share:.0%}' for share in found)} |")
 
 

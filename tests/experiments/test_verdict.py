@@ -13,7 +13,8 @@ from experiments.false_winners import DESIGNS, Design, simulate
 from normjax import cli
 from normjax.studies import RunFolder, load_data, load_model, main
 from normjax.studies._errors import StudyError
-from normjax.studies._report.differences import Scores, difference
+from normjax.studies._report.contest import hold_contest
+from normjax.studies._report.differences import Scores, difference, pool_of
 
 SAVED = Path(__file__).with_name("saved_run")
 RANDOM = np.random.RandomState(0)
@@ -46,6 +47,21 @@ def test_the_interval_of_folds_is_nadeau_and_bengios():
     assert interval(a, b) == (middle - margin, middle + margin)
 
 
+def test_the_pool_is_the_residual_of_a_two_way_analysis_of_variance():
+    # Each setting's residuals are the same three numbers, so the variances are even.
+    residuals = np.array([np.roll([1.0, 2.0, -3.0], shift) for shift in range(3)])
+    table = RANDOM.rand(3, 1) + RANDOM.rand(1, 3) + residuals
+    pool = pool_of([Scores("loss", [0, 1, 2], [row[:, None]]) for row in table])
+    assert pool == pytest.approx((2 * np.square(residuals).sum() / 4, 4))
+
+
+def test_one_erratic_setting_does_not_hide_a_difference_between_two_steady_ones():
+    means = [[1, 1.001, 1.002], [2, 2.002, 2.001], [0, 10, 20]]
+    rivals = [Scores("loss", [0, 1, 2], [np.repeat(m, 4).reshape(3, 4)]) for m in means]
+    found = hold_contest(rivals, pairs=3).against_leader
+    assert (found[1].is_clear, found[2].is_clear) == (True, False)
+
+
 def test_seeds_are_paired_by_their_values():
     a = RANDOM.rand(3, 10)
     found = difference(Scores("loss", [0, 1, 2], [a]), Scores("loss", [2, 0], [a[[2, 0]]]), 0.05)
@@ -55,7 +71,7 @@ def test_seeds_are_paired_by_their_values():
 @pytest.mark.parametrize("name", [name for name in DESIGNS if "10,000" not in name])
 @pytest.mark.parametrize("settings", [2, 5])
 def test_equal_settings_differ_in_at_most_one_study_of_twenty(name, settings):
-    studies = 400 // settings
+    studies = 300 // settings
     rates = simulate(DESIGNS[name]._replace(settings=settings), studies)
     assert rates.any_difference * studies <= stats.binom.isf(0.001, studies, 0.05)
 

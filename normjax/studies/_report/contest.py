@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from normjax.studies._report.differences import Difference, Scores, difference
+from normjax.studies._report.differences import Difference, Scores, difference, pool_of
 
 RISK = 0.05
 """At most about this share of all studies have any interval that misses the truth."""
@@ -37,7 +37,8 @@ def hold_contest(rivals: Sequence[Scores], pairs: int) -> Contest:
     ranking = sorted(range(len(rivals)), key=lambda index: -rivals[index].merit)
     wanted = itertools.combinations(ranking, 2)  # The leader's pairs come first.
     count = len(rivals) - 1 if len(rivals) > _MOST_IN_ALL_PAIRS else None
+    pool = pool_of(rivals)
     differences = {}
     for better, worse in itertools.islice(wanted, count):
-        differences[worse, better] = difference(rivals[worse], rivals[better], RISK / pairs)
+        differences[worse, better] = difference(rivals[worse], rivals[better], RISK / pairs, pool)
     return Contest(ranking[0], differences)
