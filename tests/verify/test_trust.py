@@ -12,6 +12,7 @@ from tests.verify.functions import assert_blames, normal, opaque
 
 X = normal(4, 8)
 TIES = jnp.round(X)
+HALF_TIES = jnp.round(normal(8, 16, dtype=jnp.bfloat16))
 
 
 def check(function, *args, **options):
@@ -82,7 +83,9 @@ def test_a_path_that_is_cut_needs_no_slope():
         (hard.tied_max("each tied element gets all"), TIES.astype(jnp.bfloat16), ("x",)),
         (hard.tied_max("each tied element gets all"), jnp.ones((4, 500)), ("x",)),
         (hard.tied_max("tied elements get nothing"), TIES, ("x",)),
+        (hard.tied_max(None, "to the last"), HALF_TIES, ()),
         (hard.kinked(None), TIES, ()),
+        (hard.kinked(None), HALF_TIES, ()),
         (hard.kinked("slope 2 at 0"), TIES, ("x",)),
         (opaque(np.abs, lambda x: np.where(x == 0, 3, np.sign(x))), TIES, ("x",)),
     ],

@@ -108,8 +108,13 @@ class Comparison(Generic[R]):
         if np.any(np.abs(self.gain(leaf, errors.error)) > self.gain_floor):
             return False
         # Both can be wrong at the very point, as autodiff of a `where` or a `sign` can be.
+        return not self.on_a_kink(leaf).any()
+
+    def on_a_kink(self, leaf: int) -> np.ndarray:
+        """Where the trusted derivative at the point is not the one just beside it."""
+        errors = self.errors[leaf]
         jump = np.abs(self.beside[self.probing.columns[leaf]] - errors.expected[0])
-        return not np.any(jump > 0.01 * errors.size[0])
+        return jump > 0.01 * errors.size[0]
 
     def accept(self, leaf: int, floors: float = 1) -> Judgement:
         return self.measured(leaf, self.errors[leaf], floors * self.floor)

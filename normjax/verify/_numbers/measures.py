@@ -101,6 +101,11 @@ def agree(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return (actual == expected) | (np.isnan(actual) & np.isnan(expected))
 
 
+def is_like_rounding(error: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Where an error is small beside its own element. A tie that goes the other way gives more."""
+    return np.abs(error) < np.abs(expected) / 4
+
+
 def largest_error(actual: np.ndarray, expected: np.ndarray) -> float:
     """The largest error, on the scale of `Finding.error`."""
     errors = np.abs(actual - expected) / (np.abs(expected) + (rms(expected) or 1))

@@ -12,7 +12,15 @@ import numpy as np
 from normjax.verify._numbers import hints
 from normjax.verify._numbers.comparison import Comparison
 from normjax.verify._numbers.judgement import Cause, Hint, Judgement
-from normjax.verify._numbers.measures import Point, finite, index_of, is_whole, reach, rms
+from normjax.verify._numbers.measures import (
+    Point,
+    finite,
+    index_of,
+    is_like_rounding,
+    is_whole,
+    reach,
+    rms,
+)
 from normjax.verify._numbers.precision import A_FEW_ROUNDINGS, LOSS_OF_PRECISION, epsilon_of
 from normjax.verify._numbers.runnable import Runnable
 
@@ -79,6 +87,7 @@ class _Survey:
         # The relative rms error at each point, if there is a baseline to hold it against.
         self.sizes: list[float] = []
         self.usual_sizes: list[float] = []
+        self.smooth_sizes: list[float] = []  # `sizes`, without the errors that ties may cause
         # What each constant's rounding may have added to the error. Most cancel out of it.
         self.effects: list[np.ndarray] = []
 
@@ -105,6 +114,8 @@ def _survey(
             columns, scale = probing.columns[leaf], comparison.errors[leaf].scale
             survey.usual_errors.add(usual[:, columns])
             survey.sizes.append(rms(error[:, columns] / scale))
+            is_smooth = is_like_rounding(factor * error[:, columns], expected[:, columns])
+            survey.smooth_sizes.append(rms(is_smooth * error[:, columns] / scale))
             survey.usual_sizes.append(rms(usual[:, columns] / scale))
 
     for tested, trusted in pairing.moved:
@@ -158,7 +169,7 @@ def _judge_leaf(comparison: Comparison, leaf: int, survey: _Survey, slack: float
 
     if survey.sizes:
         measured, usual = comparison.measured(leaf, errors, resolution), max(survey.usual_sizes)
-        least, typical = min(survey.sizes), float(np.median(survey.sizes))
+        least, typical = min(survey.sizes), float(np.median(survey.smooth_sizes))
         limit = LOSS_OF_PRECISION * (usual + floor)
         if least > limit:
             return measured.failed(_lost_precision(least, usual), least / limit)
@@ -200,7 +211,8 @@ def _judge_the_point(
         return comparison.measured(leaf, errors, resolution)
 
     # On a kink there is no one true value, and so no error to show.
-    off_the_kinks = ~(np.abs(errors.error) > tolerance)
+    on_a_kink = jumps | comparison.on_a_kink(leaf) | (np.abs(errors.error) > tolerance)
+    off_the_kinks = ~on_a_kink
     if not off_the_kinks.any():
         return Judgement(
             "pass", None, resolution, method=comparison.pairing.method, hint=hints.ON_A_KINK

@@ -8,12 +8,11 @@ off by up to 0.03, which puts every `exp(x - logsumexp)` 3% off. Running the cod
 import numpy as np
 
 from normjax.verify._numbers.judgement import Cause, Hint
-from normjax.verify._numbers.measures import finite
+from normjax.verify._numbers.measures import finite, is_like_rounding
 from normjax.verify._numbers.precision import RESOLUTION_NEEDED
 
 _SHORTEST = 8  # row whose median says more than its elements do
 _USUAL = 0.006  # the rms of the factors' errors that a few roundings in bfloat16 stay below
-_JUMP = 0.25  # a relative error that comes from the other side of a kink, and not from rounding
 
 
 def describe_row_factors(actual: np.ndarray, expected: np.ndarray) -> Hint:
@@ -40,7 +39,7 @@ def _largest_offset(rows: np.ndarray, true_rows: np.ndarray) -> float:
     # Small elements have large relative errors, so only the larger half of each row counts.
     sizes = np.abs(true_rows)
     counts = sizes >= np.median(sizes, axis=1, keepdims=True)
-    counts &= np.abs(rows - true_rows) < _JUMP * sizes
+    counts &= is_like_rounding(rows - true_rows, true_rows)
     usable = counts.sum(axis=1) >= _SHORTEST // 2
     if not usable.any():
         return 0.0

@@ -82,7 +82,8 @@ def _unless_rows_are_off(judgement: Judgement, native: Comparison[Runner], leaf:
     if judgement.verdict in ("fail", "surrogate") or native.pairing.epsilon <= EPSILON32:
         return judgement
     errors, shaped = native.errors[leaf], native.probing.shaped
-    for actual, expected in zip(errors.actual[:2], errors.expected[:2], strict=True):
+    off_the_kinks = np.where(native.on_a_kink(leaf), 0, errors.expected)  # zeros are passed over
+    for actual, expected in zip(errors.actual[:2], off_the_kinks[:2], strict=True):
         hint = describe_row_factors(shaped(leaf, actual), shaped(leaf, expected))
         if not hint:
             return judgement

@@ -121,7 +121,8 @@ def _judge_gradients(bench: _Bench) -> dict[int, Judgement]:
         judgement = rounding.judge(gradient, columns[leaf], natural, point[leaf])
         if judgement.verdict == "fail" and _ignores_the_cotangent(bench, gradient, columns[leaf]):
             judgement = judgement.ruled("fail", _AS_FOR_ONES)
-        if judgement.verdict == "pass" and bench.epsilon > EPSILON32:
+        is_smooth = judgement.hint.cause != Cause.KINK
+        if judgement.verdict == "pass" and is_smooth and bench.epsilon > EPSILON32:
             expected = rounding.expected[columns[leaf]].reshape(gradient.shape)
             hint = describe_row_factors(gradient, expected)
             judgement = judgement.ruled("inconclusive", hint) if hint else judgement
