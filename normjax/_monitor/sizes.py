@@ -1,6 +1,7 @@
 """How large an array is, measured so that neither its squares nor a NaN are lost."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -19,23 +20,38 @@ class Size(NamedTuple):
 
 @jax.jit
 def size_of(array: jax.Array) -> Size:
-    """In float32 or wider, and in one pass over the array."""
-    magnitudes = jnp.abs(array)
-    magnitudes = magnitudes.astype(statistics_dtype(magnitudes.dtype))
-    top = jnp.max(magnitudes, initial=0)
+    """In float32 or wider."""
+    real = jnp.abs(array) if jnp.iscomplexobj(array) else array
+    wide = statistics_dtype(real.dtype)
+    top = jnp.max(jnp.abs(real.astype(wide)), initial=0)
 
     def rms_in_units_of(unit: float) -> jax.Array:
-        total = jnp.sum(jnp.square(magnitudes * (1 / unit)))
-        return jnp.sqrt(total / jnp.maximum(magnitudes.size, 1.0)) * unit
+        total = jnp.sum(jnp.square(real.astype(wide) * (1 / unit)))
+        return jnp.sqrt(total / jnp.maximum(real.size, 1.0)) * unit
+
+    # Dividing by `top` would take a GPU a second pass, so three units share the dtype's range.
+    exponent = jnp.finfo(wide).maxexp
+    edge, unit = math.ldexp(1, exponent * 5 // 16), math.ldexp(1, exponent * 11 // 16)
+
+    def rescaled() -> jax.Array:
+        return jnp.where(top > 1, rms_in_units_of(unit), rms_in_units_of(1 / unit))
 
     rms = rms_in_units_of(1.0)
-    if array.dtype != jnp.float16:  # whose squares all fit
-        # Dividing by `top` would take a second pass, so three units share the dtype's range.
-        exponent = jnp.finfo(magnitudes.dtype).maxexp
-        edge, unit = math.ldexp(1, exponent * 5 // 16), math.ldexp(1, exponent * 11 // 16)
-        rms = jnp.where(top > edge, rms_in_units_of(unit), rms)
-        rms = jnp.where(top < 1 / edge, rms_in_units_of(1 / unit), rms)
+    if real.dtype != jnp.float16:  # whose squares all fit
+        rms = rarely((top > edge) | ((top < 1 / edge) & (top > 0)), rescaled, rms)
     return Size(jnp.where(jnp.isnan(rms), jnp.nan, top), rms)
+
+
+def rarely(condition: jax.Array, compute: Callable[[], jax.Array], usual: jax.Array) -> jax.Array:
+    """`compute()` if the condition holds, or else `usual`.
+
+    A CPU reads an array once for each sum, and branches for nothing. A GPU takes many sums in one
+    pass, and waits for the host at a branch.
+    """
+    return lax.platform_dependent(
+        cpu=lambda: lax.cond(condition, compute, lambda: usual),
+        default=lambda: jnp.where(condition, compute(), usual),
+    )
 
 
 def largest(values: jax.Array, axis: int | None = None) -> jax.Array:

@@ -10,7 +10,7 @@ from normjax._monitor import names, norms
 from normjax._monitor.fields import WORST_VARIANCE_ERROR, Dtypes
 from normjax._monitor.following import stored_origin
 from normjax._monitor.plans import Body, Tap, Watch
-from normjax._monitor.sizes import Size, largest, size_of
+from normjax._monitor.sizes import Size, largest, rarely, size_of
 from normjax._problem import steps
 from normjax._problem.operands import statistics_dtype
 
@@ -92,9 +92,15 @@ def _variance_error(
     rounding = mean_square.astype(wide) * float(jnp.finfo(mean_square.dtype).eps)
     left = jnp.maximum(difference.astype(wide), 0) + epsilon
     error = jnp.where(rounding < left, rounding / left, jnp.sign(rounding))
-    if x is not None:  # a set of equal values has no digits to lose
-        error = jnp.where((x.max(axes) == x.min(axes)).reshape(error.shape), 0, error)
-    return largest(error)
+    worst = largest(error)
+    if x is None:
+        return worst
+
+    def without_constant_sets() -> jax.Array:
+        """A set of equal values has no digits to lose."""
+        return largest(jnp.where((x.max(axes) == x.min(axes)).reshape(error.shape), 0, error))
+
+    return rarely(worst > WORST_VARIANCE_ERROR, without_constant_sets, worst)
 
 
 def _is_at_fault(measures: Measures) -> jax.Array:
