@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
@@ -47,8 +47,16 @@ def scope(trail: Trail) -> str:
 
 
 def is_differentiated(trail: Trail) -> bool:
-    transforms = (each.name for each in _names(trail) if type(each).__name__ == "Transform")
-    return any(name in ("jvp", "transpose") for name in transforms)
+    return not _transforms(trail).isdisjoint(("jvp", "transpose"))
+
+
+def is_backward(trail: Trail) -> bool:
+    """Whether it belongs to a backward pass, which includes what `jax.checkpoint` runs again."""
+    return "transpose" in _transforms(trail)
+
+
+def _transforms(trail: Trail) -> set[str]:
+    return {each.name for each in _names(trail) if type(each).__name__ == "Transform"}
 
 
 def _names(trail: Trail) -> list[Any]:
@@ -65,6 +73,26 @@ def source_line(trail: Trail) -> str:
                 found = f"{frame.file_name}:{frame.line_num}"
                 break
     return found
+
+
+def passes_through(trail: Trail, package: str) -> bool:
+    """Whether code of this package, such as `flax.linen`, was running when it was traced."""
+    folders = tuple(_folders([package]))
+    return any(file.startswith(folders) for file in _files(trail))
+
+
+def is_written_in(trail: Trail, package: str) -> bool:
+    """Whether the innermost code that is not JAX's own belongs to this package."""
+    of_jax = tuple(_folders(["jax"]))
+    file = next((each for each in _files(trail) if not each.startswith(of_jax)), "")
+    return file.startswith(tuple(_folders([package])))
+
+
+def _files(trail: Trail) -> Iterator[str]:
+    """That of each frame, innermost first."""
+    for equation in reversed(_until_library(trail)):
+        for frame in getattr(equation.source_info.traceback, "frames", ()):
+            yield frame.file_name
 
 
 def _until_library(trail: Trail) -> Trail:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from normjax._jax import authors
+from normjax._jax import equations, programs
 from normjax._sites.elementwise import exponent, unbroadcast
 from normjax._sites.graph import BROADCAST, CAST, Node, Value, before, reading_nodes
 
@@ -15,7 +15,11 @@ _FARTHEST = 32  # values that a search visits
 
 def earliest_form(value: Value) -> Value:
     """The first array that held the very same numbers."""
-    return before(value, lambda each: each.is_widened or each.is_reshaped)
+
+    def keeps_numbers(each: Value) -> bool:
+        return each.is_widened or each.is_reshaped or each.operation == "reshard"
+
+    return before(value, keeps_numbers)
 
 
 def unmoved(value: Value) -> Value:
@@ -45,13 +49,20 @@ def true_size(value: Value) -> int:
 
 def forward_readers(value: Value) -> list[Node]:
     """Without those in a backward pass, which a training step holds too."""
-    return [node for node in reading_nodes(value) if not authors.is_backward(node.trail)]
+    return [node for node in reading_nodes(value) if not equations.is_backward(node.trail)]
+
+
+def roots_in(call: Node) -> set[str]:
+    """The names of the roots that a call takes."""
+    inside = (each for body in programs.bodies(call.equation) for each in programs.walk(body))
+    return {each.primitive.name for each in inside} & {"sqrt", "rsqrt"}
 
 
 def products_with(root: Node) -> list[tuple[Value, Value]]:
     """Each array that is divided by the root, or by what is made of it, with the quotient."""
     found = []
-    factors = [(root.outputs[0], exponent(root) == -0.5)]  # each with whether it is a reciprocal
+    starts_inverted = exponent(root) == -0.5 or "rsqrt" in roots_in(root)
+    factors = [(root.outputs[0], starts_inverted)]  # each with whether it is a reciprocal
     for factor, is_reciprocal in factors:
         for node in forward_readers(factor):
             if node.name not in (*_MOVING, *_HINTS, *_ARITHMETIC) or len(factors) > _FARTHEST:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import jax
 from jax.tree_util import GetAttrKey, KeyPath
 
-from normjax._jax import authors, equations
-from normjax._jax.programs import Equation
+from normjax._jax import equations
 from normjax._monitor.plans import Trail
 
 
@@ -21,25 +20,13 @@ class Clues(NamedTuple):
 
 
 def clues(trail: Trail, weights: Sequence[int]) -> Clues:
-    scopes = [scope for equation in trail for scope in _scopes(equation)]
-    is_in_linen = any(authors.passes_through([each], "flax", "linen") for each in trail)
-    return Clues(equations.source_line(trail), tuple(scopes), is_in_linen, tuple(weights))
-
-
-def _scopes(equation: Equation) -> list[str]:
-    """Without those that tell what a layer is and not where: normjax's own, and Equinox's."""
-    scopes = [each for each in equations.scope([equation]).split("/") if each]
-    if scopes and _is_own_scope(equation, scopes[-1]):
+    # The scopes that Equinox's layers and normjax's functions open say what they are, not where.
+    scopes = [each for each in equations.scope(trail).split("/") if each]
+    scopes = [each for each in scopes if not each.startswith("eqx.")]
+    if scopes and scopes[-1].endswith("_norm") and equations.passes_through(trail, "normjax._ops"):
         scopes.pop()
-    return [each for each in scopes if not each.startswith("eqx.")]
-
-
-def _is_own_scope(equation: Equation, scope: str) -> bool:
-    """A user's module may be called `layer_norm` too, but its scope is opened outside our `jit`."""
-    is_in_function = authors.passes_through([equation], "normjax", "_ops")
-    is_on_jit = equation.primitive.name == "jit" and scope != "local_response_norm"
-    is_inside = authors.passes_through([equation], "normjax", "_core") or not is_on_jit
-    return is_in_function and is_inside and scope.endswith("_norm")
+    is_in_linen = equations.passes_through(trail, "flax.linen")
+    return Clues(equations.source_line(trail), tuple(scopes), is_in_linen, tuple(weights))
 
 
 def names(every: Sequence[Clues], paths: Sequence[Sequence[KeyPath]]) -> list[str]:

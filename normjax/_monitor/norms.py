@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from normjax._core.operations import PLAIN_CALL
-from normjax._jax import authors, control
+from normjax._jax import control, equations, programs
 from normjax._jax.programs import Equation
 from normjax._monitor import following
 from normjax._monitor.following import earliest_form, true_size, unmoved
@@ -53,9 +53,14 @@ def find(graph: Graph) -> list[FoundNorm]:
     found = []
     for node in graph.refresh():
         assert isinstance(node, Node)
-        is_own = is_own_call(node.equation)
-        if (is_own or roots.divides(node)) and not authors.is_backward(node.trail):
-            found.append(_own(node) if is_own else _hand_written(node))
+        if equations.is_backward(node.trail):
+            continue
+        if is_own_call(node.equation):
+            found.append(_own(node))
+        elif roots.divides(node):
+            found.append(_hand_written(node))
+        elif node.name in programs.DERIVATIVE_RULES:
+            found.append(_with_guarded_root(node))
     return [each for each in found if each]
 
 
@@ -90,21 +95,32 @@ def _own(node: Node) -> FoundNorm | None:
 
 
 def _hand_written(root: Node) -> FoundNorm | None:
-    if authors.passes_through(root.trail, "optax"):
+    if equations.is_written_in(root.trail, "optax"):
         return None
     try:
         site = recognize(root)[0]
     except NearMiss:
-        return _near_miss(root) or _with_stored_statistics(root)
+        return _near_miss(root, roots.squared(root)) or _with_stored_statistics(root)
     applied = [name for name in ("scale", "bias") if name in site.steps]
     weights = [value for name in applied for value in site.inputs_of(name)]
     y, later = following.through_affine(site.y, site.x, applied)
     return _measuring(root, site.x, y, weights + later)
 
 
-def _near_miss(root: Node) -> FoundNorm | None:
+def _with_guarded_root(call: Node) -> FoundNorm | None:
+    """The root, or the whole length, is taken in a function with a derivative rule of its own."""
+    if len(call.outputs) != 1 or not call.operands or not following.roots_in(call):
+        return None
+    first = call.operands[0]
+    if call.outputs[0].size == first.size:
+        return _near_miss(call, roots.squared(call))
+    found = _near_miss(call, [first])
+    return found and dataclasses.replace(found, variance=None, one_pass=None)
+
+
+def _near_miss(root: Node, squared: list[Value]) -> FoundNorm | None:
     """An array that is divided by a root of its own squares, with whatever else is done to that."""
-    sources = {unmoved(following.uncentered(_signed(each))) for each in roots.squared(root)}
+    sources = {unmoved(following.uncentered(_signed(each))) for each in squared}
     if len(sources) != 1:  # as when gradients are clipped by their global norm
         return None
     for divided, quotient in following.products_with(root):
@@ -128,7 +144,7 @@ def _result(root: Node, x: Value, quotient: Value) -> tuple[Value, list[Value]]:
 
 def _measuring(root: Node, x: Value, y: Value, weights: list[Value]) -> FoundNorm | None:
     x, variance = earliest_form(x), root.operands[0]
-    if x.node and authors.is_backward(x.node.trail):  # an optimizer normalizes a gradient
+    if x.node and equations.is_backward(x.node.trail):  # an optimizer normalizes a gradient
         return None
     return FoundNorm(root, x, y, weights, variance, _one_pass(variance, x))
 
@@ -160,7 +176,7 @@ def _without_epsilon(value: Value) -> Value | None:
 
 def _is_in_own_layer(root: Node) -> bool:
     """Batch renormalization, for one, compares deviations before it calls its norm."""
-    return authors.passes_through(root.trail, "normjax", "_layers")
+    return equations.is_written_in(root.trail, "normjax._layers")
 
 
 def _one_pass(variance: Value, x: Value) -> OnePass | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from normjax._jax import authors, programs
+from normjax._jax import equations, programs
 from normjax._jax.programs import Equation, Program
 from normjax._monitor.following import earliest_form, stored_origin
 from normjax._monitor.norms import is_own_call
@@ -122,7 +122,7 @@ class Planner:
 
     def _enter(self, plan: Plan, body: Body, node: Node, around: tuple[Node, ...]) -> None:
         kind = programs.name_of(node.equation)
-        if authors.is_backward(node.trail):
+        if equations.is_backward(node.trail):
             return
         origins = [body.origins.get(stored_origin(each)) for each in node.operands]
         inner = []
@@ -157,6 +157,7 @@ def detach(plan: Plan, moving_inputs: Sequence[bool]) -> None:
         moves = [each in moving for each in node.operands]
         if any(moves) and node.name != "stop_gradient":
             moving.update(each for each in node.outputs if _has_gradient(each))
+            moving.update(node.operands if node.equation.effects else ())  # it may write to a ref
         if node in plan.inner and node.name != "while":
             # A loop's carry may come to depend on any of its operands.
             moves = [any(moves)] * len(moves) if node.name == "scan" else moves

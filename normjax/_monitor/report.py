@@ -1,6 +1,7 @@
 """Readings as a table and a verdict."""
 
 import dataclasses
+import itertools
 import math
 import textwrap
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from normjax._monitor.rows import Fault, Row, first_at_fault, limit
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_NOTABLE_JUMP = 10  # from one norm's largest input to the next
+_NOTABLE_JUMP = 10  # times the largest input so far
 
 
 class _Reportable(Protocol):
@@ -161,7 +162,7 @@ def _warnings(rows: Sequence[Row]) -> list[str]:
     notes = []
     if jump := _largest_jump(sound):
         low, high = (f"{row.values['input_max']:.3g} at {row.name}" for row in jump)
-        notes.append(f"The largest input jumps from {low} to {high}.")
+        notes.append(f"The input jumps from {low} to {high}.")
     nearest = max(sound, key=Row.share_of_limit)
     if (share := nearest.share_of_limit()) >= 0.1:
         notes.append(f"Nearest to its limit: {nearest.name}, at {_percent(share)}.")
@@ -172,14 +173,12 @@ def _warnings(rows: Sequence[Row]) -> list[str]:
 
 
 def _largest_jump(rows: Sequence[Row]) -> tuple[Row, Row] | None:
-    """From the largest input so far, since norms off the main path have small ones."""
-    best, found, record = float(_NOTABLE_JUMP), None, rows[0]
-    for row in rows:
-        before, now = record.values["input_max"], row.values["input_max"]
-        if now > best * before > 0:
-            best, found = now / before, (record, row)
-        if now >= before:
-            record = row
+    """The norm whose input most exceeds all those before it, after the one that precedes it."""
+    best, found, record = float(_NOTABLE_JUMP), None, 0.0
+    for previous, row in itertools.pairwise(rows):
+        record = max(record, previous.values["input_max"])
+        if row.values["input_max"] > best * record > 0 and row.lane == previous.lane:
+            best, found = row.values["input_max"] / record, (previous, row)
     return found
 
 

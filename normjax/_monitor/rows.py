@@ -11,6 +11,8 @@ import numpy as np
 
 from normjax._monitor.fields import WORST_VARIANCE_ERROR, NormSite, Reading
 
+_LARGEST_SET = 2**32
+
 
 class Fault(enum.Enum):
     """In the order in which they arise within a norm."""
@@ -48,13 +50,20 @@ class Row:
 
         if not is_finite("input_max"):
             return Fault.INPUT
-        if not is_finite("variance_max"):
+        if self._squares_overflow():
             return Fault.SQUARES
         if self.values.get("variance_error", 0) > WORST_VARIANCE_ERROR:
             return Fault.DIGITS
         if not is_finite("output_max"):
             return Fault.OUTPUT
         return None if is_finite("gradient_max") else Fault.GRADIENT
+
+    def _squares_overflow(self) -> bool:
+        variance, top = self.values.get("variance_max", 0), self.values["input_max"]
+        if math.isnan(variance) and self.site.dtypes.squares:
+            # It is inf - inf, unless x is far too small for that. An empty mask gives 0 / 0.
+            return top * top * _LARGEST_SET > limit(self.site.dtypes.squares)
+        return math.isinf(variance)
 
     def share_of_limit(self, dtype: str | None = None) -> float:
         """How near its largest value is to the largest that this dtype, or else its own, holds."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from normjax._monitor import names, norms
 from normjax._monitor.fields import WORST_VARIANCE_ERROR, Dtypes
-from normjax._monitor.following import stored_origin
+from normjax._monitor.following import earliest_form, stored_origin
 from normjax._monitor.plans import Body, Tap, Watch
 from normjax._monitor.sizes import Size, largest, rarely, size_of
 from normjax._problem import steps
@@ -53,7 +53,7 @@ def _watch(body: Body, found: norms.FoundNorm) -> Watch:
         found.node,
         values,
         lambda *values: _measure(settings, *structure.unflatten(values)),
-        Tap(found.first_term, found.node) if found.first_term else Tap(found.x),
+        Tap(found.first_term, found.node) if found.first_term else Tap(earliest_form(found.x)),
         accumulate=functools.partial(jax.tree.map, jnp.maximum),
         is_final=_is_at_fault,
     )
@@ -71,7 +71,7 @@ def _measure(
 ) -> Measures:
     x = steps.apply(x, input_bias=input_bias)
     if mask is not None:  # normjax reads what is not finite as 0, outside a mask
-        x = jnp.where(mask | jnp.isfinite(x), x, 0)
+        x = jnp.where((mask != 0) | jnp.isfinite(x), x, 0)
     variance_max = variance_error = None
     if variance is not None:
         variance_max = largest(jnp.abs(variance).astype(statistics_dtype(variance.dtype)))

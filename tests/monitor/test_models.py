@@ -211,3 +211,24 @@ def test_a_norm_that_the_loss_does_not_depend_on_spoils_no_gradient():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_rewritten_model_has_the_same_readings(recompute):
+    """`rewrite` takes the residual add, and the bias of the layer before, into its norms."""
+
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            for _ in range(2):
+                h = nn.LayerNorm()(nn.Dense(8, bias_init=nn.initializers.ones)(nn.RMSNorm()(x)))
+                x = x + nn.Dense(8)(h)
+            return jnp.sum(jnp.sin(nn.Dense(8)(nn.LayerNorm()(x))))
+
+    def sizes(apply):
+        _, readings = jax.jit(normjax.monitor_grad(apply))(variables, X)
+        return readings.scalars()
+
+    variables = jax.jit(Net().init)(jax.random.key(0), X)
+    rewritten = sizes(normjax.rewrite(Net().apply, recompute=recompute))
+    assert len(rewritten) == 5 * 6 and rewritten == pytest.approx(sizes(Net().apply), rel=1e-4)

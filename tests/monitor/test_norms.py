@@ -42,6 +42,18 @@ def llama(x):
     return W.astype(x.dtype) * rms_norm(wide).astype(x.dtype)
 
 
+@jax.custom_jvp
+def safe_length(x):
+    return jnp.linalg.norm(x, **LAST)
+
+
+@jax.custom_jvp
+def safe_rsqrt(x):
+    return lax.rsqrt(x)
+
+
+safe_length.defjvps(lambda dx, length, x: jnp.sum(x * dx, **LAST) / length)
+safe_rsqrt.defjvps(lambda dx, y, x: -0.5 * y**3 * dx)
 MASK = normal((4, 6, 1), 5) > -1
 HAND_WRITTEN = {
     "rms": lambda x: rms_norm(x, W),
@@ -54,6 +66,8 @@ HAND_WRITTEN = {
     "floor": lambda x: x / jnp.maximum(jnp.linalg.norm(x, **LAST), 1e-12),
     "stopped": lambda x: x * lax.stop_gradient(lax.rsqrt(jnp.mean(x**2, **LAST) + 1e-6)) * W,
     "reciprocal": lambda x: x * (W / (jnp.sqrt(jnp.mean(x**2, **LAST)) + 1e-6)),
+    "guarded length": lambda x: x / (safe_length(x) + 1e-6) * W,
+    "guarded root": lambda x: centered(x) * safe_rsqrt(x.var(**LAST) + 1e-6) * W + B,
     "flax layer": linen(nn.LayerNorm()),
     "flax rms": linen(nn.RMSNorm()),
     "flax group": linen(nn.GroupNorm(2)),
@@ -112,7 +126,7 @@ def test_a_single_example(name):
     check(HAND_WRITTEN[name], X[0, :1])
 
 
-@pytest.mark.parametrize("mode", [contextlib.nullcontext])
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, normjax.plain])
 @pytest.mark.parametrize("name", OWN)
 def test_normjaxs_own(name, mode):
     with mode():
@@ -120,7 +134,7 @@ def test_normjaxs_own(name, mode):
     assert not site.hand_written and site.name.startswith("test_norms.py:")
 
 
-@pytest.mark.parametrize("mode", [contextlib.nullcontext])
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, normjax.plain])
 def test_the_input_is_the_sum_with_the_residual(mode):
     def rest(y, total):
         return jnp.sum(jnp.sin(y) * total)
@@ -135,7 +149,7 @@ def test_the_input_is_the_sum_with_the_residual(mode):
     assert_reads(only(readings), input=total, output=rms_norm(total, W), gradient=gradient)
 
 
-@pytest.mark.parametrize("mode", [contextlib.nullcontext])
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, normjax.plain])
 def test_a_nan_outside_normjaxs_mask_is_no_fault(mode):
     with mode():
         _, readings = normjax.monitor(OWN["batch"])(jnp.where(MASK, X, jnp.nan))

@@ -117,6 +117,13 @@ def test_a_one_pass_variance(norm, x, ok):
     assert ok or "mean(x²) - mean(x)²" in report.explanation
 
 
+def test_an_empty_mask_is_not_called_an_overflow():
+    def norm(x):
+        return nn.LayerNorm().init_with_output(jax.random.key(0), x, mask=x > 99)[0]
+
+    assert "output holds nan" in jax.jit(normjax.monitor(norm))(X)[1].report().explanation
+
+
 def test_nearness_to_the_limits():
     x = jnp.array([1.0, -32752.0])
     text = str(normjax.monitor(normjax.rms_norm)(x)[1].report())

@@ -101,6 +101,7 @@ WRAPPERS = {
     "sharded jit": with_shardings,
     "nested": lambda f: jax.checkpoint(mapped(in_cond(jax.jit(f)))),
     "rewritten": normjax.rewrite,
+    "recomputed": functools.partial(normjax.rewrite, recompute=True),
 }
 
 
