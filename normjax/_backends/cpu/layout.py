@@ -8,7 +8,7 @@ or *elementwise*: along length, or along rows when length is 1. Either kind may 
 import dataclasses
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,13 @@ from normjax._backends.xla.sums import sum_to_shape
 SAMPLES, ROWS, OUTER, GROUPS, INNER, LENGTH = range(6)
 _CHANNELS = (OUTER, GROUPS, INNER)
 _KEPT = (SAMPLES, GROUPS)
+_REDUCED = (ROWS, OUTER, INNER, LENGTH)
 _SHORT_LINE = 16  # lines below this length leave much of each vector empty
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Which of the kernel's axes each of x's becomes part of."""
+    """Which of the kernel's six axes, its slots, each of x's axes becomes part of."""
 
     shape: tuple[int, ...]
     slots: tuple[int | None, ...]  # None for an axis of size 1
@@ -50,6 +51,7 @@ class Layout:
         return self.size(LENGTH) == 1 and _known(self.size(*_CHANNELS)) >= _SHORT_LINE
 
     def size(self, *slots: int) -> Any:
+        """The product of these slots' sizes: an int, or under `jax.export` a symbol."""
         return math.prod(n for n, slot in zip(self.shape, self.slots, strict=True) if slot in slots)
 
     def _shape_along(self, slots: tuple[int, ...]) -> tuple[int, ...]:
@@ -111,39 +113,72 @@ def plan(
     shape: tuple[int, ...], axes: tuple[int, ...], parameter_shape: tuple[int, ...] | None
 ) -> Layout:
     """The cheapest layout for a norm along `axes`."""
-    used = [axis for axis, size in enumerate(shape) if size != 1]
-    has_parameter = [parameter_shape is not None and size != 1 for size in parameter_shape or shape]
-
-    def kind(axis: int) -> tuple[bool, bool]:
-        return axis in axes, has_parameter[axis]
-
-    # Adjacent axes of one kind always go to the same slot.
-    runs = [(key, list(run)) for key, run in itertools.groupby(used, kind)]
-    options = [(ROWS, OUTER, INNER, LENGTH) if reduced else _KEPT for (reduced, _), _ in runs]
-    in_order: list[tuple[int, ...]] = [()]
-    for allowed in options:
-        in_order = [(*head, s) for head in in_order for s in allowed if not head or s >= head[-1]]
-    # Transposing serves every pattern.
-    moved = tuple(
-        {(False, False): SAMPLES, (True, False): ROWS, (False, True): GROUPS}.get(key, INNER)
-        for key, _ in runs
-    )
+    runs = _runs(shape, axes, parameter_shape or (1,) * len(shape))
     candidates = []
-    for assignment in (*in_order, moved):
-        slot_of = {a: slot for (_, run), slot in zip(runs, assignment, strict=True) for a in run}
-        slots = tuple(slot_of.get(axis) for axis in range(len(shape)))
-        needed = {slot_of[axis] for axis in used if has_parameter[axis]}
-        taken = set(assignment)
-        kinds: list[tuple[int, ...]] = [_CHANNELS]
-        if not taken & {OUTER, INNER, LENGTH}:
-            kinds.append((ROWS,))
-        elif not taken & {ROWS, OUTER, INNER}:
-            kinds.append((LENGTH,))
-        for own in kinds:
-            if needed <= {SAMPLES, *own}:
-                per_sample = (SAMPLES,) if SAMPLES in needed else ()
-                candidates.append(Layout(shape, slots, (*per_sample, *own)))
-    return _widened(min(candidates, key=_cost))
+    for assignment in (*_assignments_in_order(runs), _assignment_by_transposing(runs)):
+        slots: list[int | None] = [None] * len(shape)
+        needed = set()  # the slots along which the parameters vary
+        for run, slot in zip(runs, assignment, strict=True):
+            for axis in run.axes:
+                slots[axis] = slot
+            if run.has_parameters:
+                needed.add(slot)
+        per_sample = (SAMPLES,) if SAMPLES in needed else ()
+        for offered in _parameter_slots(set(assignment)):
+            if needed <= {SAMPLES, *offered}:
+                candidates.append(Layout(shape, tuple(slots), (*per_sample, *offered)))
+    return _with_full_lines(min(candidates, key=_cost))
+
+
+class _Run(NamedTuple):
+    """Adjacent axes of x that play one part, and so go to the same slot."""
+
+    reduced: bool
+    has_parameters: bool
+    axes: list[int]
+
+
+def _runs(
+    shape: tuple[int, ...], axes: tuple[int, ...], parameter_shape: tuple[int, ...]
+) -> list[_Run]:
+    def part(axis: int) -> tuple[bool, bool]:
+        return axis in axes, parameter_shape[axis] != 1
+
+    used = [axis for axis, size in enumerate(shape) if size != 1]
+    return [_Run(*key, list(run)) for key, run in itertools.groupby(used, part)]
+
+
+def _assignments_in_order(runs: list[_Run]) -> list[tuple[int, ...]]:
+    """Every way to give each run a slot that moves no data."""
+    assignments: list[tuple[int, ...]] = [()]
+    for run in runs:
+        longer = []
+        for head in assignments:
+            for slot in _REDUCED if run.reduced else _KEPT:
+                if not head or slot >= head[-1]:
+                    longer.append((*head, slot))
+        assignments = longer
+    return assignments
+
+
+def _assignment_by_transposing(runs: list[_Run]) -> tuple[int, ...]:
+    """A slot for each run that serves every pattern, but may need a transposed copy of x."""
+    slots = []
+    for run in runs:
+        if run.reduced:
+            slots.append(INNER if run.has_parameters else ROWS)
+        else:
+            slots.append(GROUPS if run.has_parameters else SAMPLES)
+    return tuple(slots)
+
+
+def _parameter_slots(taken: set[int]) -> list[tuple[int, ...]]:
+    """Where the kernel lets parameters vary: along the channels, or along a lone reduced axis."""
+    if not taken & {OUTER, INNER, LENGTH}:
+        return [_CHANNELS, (ROWS,)]
+    if not taken & {ROWS, OUTER, INNER}:
+        return [_CHANNELS, (LENGTH,)]
+    return [_CHANNELS]
 
 
 def _known(size: Any) -> int:
@@ -160,7 +195,10 @@ def _cost(layout: Layout) -> float:
     if across and not layout.elementwise and line < _SHORT_LINE:
         line *= _rows_per_line(layout)
         widening = 1
-    per_line = (64 if line < 8 else 4 if across else 16) / line
+    line_overhead = 4 if across else 16
+    if line < 8:  # shorter than a vector
+        line_overhead = 64
+    per_line = line_overhead / line
     per_channel = 8 / (sizes[ROWS] * sizes[LENGTH])
     per_unit = 256 * sizes[SAMPLES] / elements
     per_parameter = 4 * _known(layout.size(*layout.parameter_slots)) / elements
@@ -170,13 +208,14 @@ def _cost(layout: Layout) -> float:
 
 
 def _rows_per_line(layout: Layout) -> int:
+    """The most rows that divide them evenly and make a line of at most 128 elements."""
     rows, channels = layout.size(ROWS), layout.size(*_CHANNELS)
     if not (isinstance(rows, int) and isinstance(channels, int)):
         return 1
     return max(k for k in range(1, max(128 // channels, 1) + 1) if rows % k == 0)
 
 
-def _widened(layout: Layout) -> Layout:
+def _with_full_lines(layout: Layout) -> Layout:
     across = layout.size(LENGTH) == 1
     if across and not layout.elementwise and _known(layout.size(*_CHANNELS)) < _SHORT_LINE:
         return dataclasses.replace(layout, rows_per_line=_rows_per_line(layout))

@@ -30,9 +30,11 @@ class _Loaded(NamedTuple):
 def _find(name: str) -> Path | None:
     # An editable install keeps built files in a second folder of the same package.
     package = importlib.import_module(__package__)
-    return next(
-        (path for folder in package.__path__ if (path := Path(folder, name)).exists()), None
-    )
+    for folder in package.__path__:
+        path = Path(folder, name)
+        if path.exists():
+            return path
+    return None
 
 
 @functools.cache
@@ -69,7 +71,8 @@ def unavailable() -> str | None:
 
 def instruction_sets() -> list[str]:
     """The kernel variants that this machine can run, best first."""
-    if (library := _load().library) is None:
+    library = _load().library
+    if library is None:
         return []
     names = map(library.normjax_cpu_variant, itertools.count())
     return [name.decode() for name in itertools.takewhile(bool, names)]

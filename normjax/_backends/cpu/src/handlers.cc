@@ -199,9 +199,14 @@ ffi::Error Norm(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::RemainingArgs args,
   sizes[1] /= rows_per_line, sizes[2] *= rows_per_line;
   NormCall call{};
   const NormShape& s = call.shape = {sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5]};
-  call.center = flags & 1, call.unit_length = flags & 2, call.constant_moments = flags & 4;
-  call.elementwise = flags & 8, call.parameters_per_sample = flags & 16,
-  call.epsilon_per_set = flags & 32, call.rounds = flags & 64, call.gate_first = flags & 128;
+  call.center = flags & 1;
+  call.unit_length = flags & 2;
+  call.constant_moments = flags & 4;
+  call.elementwise = flags & 8;
+  call.parameters_per_sample = flags & 16;
+  call.epsilon_per_set = flags & 32;
+  call.rounds = flags & 64;
+  call.gate_first = flags & 128;
   call.as_written = flags & 256;
   call.activation = static_cast<Activation>(activation);
   call.x = x.untyped_data();
@@ -244,7 +249,8 @@ ffi::Error Norm(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::RemainingArgs args,
     call.dscale = buffers.Out("dscale", wide, parameters);
     call.dbias = buffers.Out("dbias", wide, parameters);
     for (auto& sum : call.sums_out) sum = buffers.Out("sums", wide, sets);
-    buffers.RequireAllOrNone(call.sums, "sums"), buffers.RequireAllOrNone(call.sums_out, "sums");
+    buffers.RequireAllOrNone(call.sums, "sums");
+    buffers.RequireAllOrNone(call.sums_out, "sums");
   } else {
     call.residual = buffers.In("residual", stored, elements);
     call.y = y_data("y");

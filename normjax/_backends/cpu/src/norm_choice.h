@@ -77,7 +77,7 @@ template <class X, int kLayouts, int kExtras, class Y = X>
 constexpr Specialized kLoops{kTypeOf<X>, kTypeOf<Y>, kExtras, LoopIn<X, Y, kLayouts, kExtras>};
 
 // The steps that models commonly have, in the layouts where they have them. Each layout of each
-// line adds about a second to the build.
+// line adds about half a CPU-second to the build.
 constexpr Specialized kSpecialized[] = {
     kLoops<float, kAnyLayout, kPlain>,
 // On x86-64, 16-byte vectors serve only processors from before 2013.
@@ -85,6 +85,7 @@ constexpr Specialized kSpecialized[] = {
     kLoops<float, kChannels | kRows, kMasking>,
     kLoops<float, kChannels | kRows, kRelu>,
     kLoops<float, kChannels | kRows, kSilu>,
+    kLoops<float, kChannelsLast | kRows, kShortcutting>,
     kLoops<float, kChannels, kShortcutting | kRelu>,
     kLoops<float, kChannels, kMasking | kRelu>,
     kLoops<float, kChannels, kConstantMoments>,
@@ -105,6 +106,7 @@ constexpr Specialized kSpecialized[] = {
     kLoops<BFloat16, kChannels | kRows, kMasking>,
     kLoops<BFloat16, kChannels | kRows, kRelu>,
     kLoops<BFloat16, kChannels, kSilu>,
+    kLoops<BFloat16, kChannelsLast | kRows, kShortcutting>,
     kLoops<BFloat16, kChannels, kShortcutting | kRelu>,
     kLoops<BFloat16, kChannels, kConstantMoments>,
     kLoops<BFloat16, kChannels, kConstantMoments | kRelu>,

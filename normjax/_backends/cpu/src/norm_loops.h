@@ -198,7 +198,9 @@ class Loops {
     };
     ForEachLine<kAcross>(box, [&](Index row, Index channel) NORMJAX_NESTED {
       Seek(row, channel);
-      inv_std.Seek(channel), slope.Seek(channel), level.Seek(channel);
+      inv_std.Seek(channel);
+      slope.Seek(channel);
+      level.Seek(channel);
       ParameterSum<T, !kAcross> dscale{dscales, position_}, dbias{dbiases, position_};
       ParameterSum<T, !kAcross> dinput_bias{dinput_biases, position_};
 
@@ -223,7 +225,8 @@ class Loops {
       X* const line = kAsks && !dx ? nullptr : dx + start_;
       Fill<T, kAsks>(line, length, traffic, ahead, value, fetch);
       if constexpr (kElementwise) {
-        dscale.Finish(), dbias.Finish();
+        dscale.Finish();
+        dbias.Finish();
         if (NORMJAX_DOES(kInputBias)) dinput_bias.Finish();
       }
     });
@@ -244,8 +247,11 @@ class Loops {
     start_ = place_.Start(row, channel);
     position_ = kElementwise ? first_position_ + (kAcross ? row : 0) : channel;
     steps_.Seek(start_);
-    shift_.Seek(channel), gain_.Seek(channel), base_.Seek(channel);
-    scale_.Seek(position_), bias_.Seek(position_);
+    shift_.Seek(channel);
+    gain_.Seek(channel);
+    base_.Seek(channel);
+    scale_.Seek(position_);
+    bias_.Seek(position_);
     if (NORMJAX_DOES(kInputBias)) input_bias_.Seek(position_);
     if (NORMJAX_DOES(kMasking)) {
       line_mask_ = mask_ + mask_place_.Start(row, channel);

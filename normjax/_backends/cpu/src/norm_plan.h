@@ -22,7 +22,10 @@ struct NormPlan {
   bool joins_channels;  // whether moments are measured along all of a group's channels at once
 
   explicit NormPlan(const NormCall& call) {
-    ChooseUnits(call), ChoosePieces(call.shape), ChooseTasks(call), ChooseTraffic(call);
+    ChooseUnits(call);
+    ChoosePieces(call.shape);
+    ChooseTasks(call);
+    ChooseTraffic(call);
   }
 
   Box Piece(Box unit, Index piece) const {
@@ -106,10 +109,14 @@ struct NormPlan {
     const Index starts = across ? channels | unit_channels : s.length | piece_length;
     const bool aligned =
         (starts * written | reinterpret_cast<uintptr_t>(call.dy ? call.dx : call.y)) % 64 == 0;
-    traffic = aligned && kHasStreamingStores ? Traffic::kStreaming : Traffic::kFetched;
     const bool adds = call.residual || (ExtrasOf(call) & kMoreArrays);  // nearly twice the arrays
     const Index arrays = (call.dy ? 3 : 2) * (adds ? 2 : 1);
-    if (elements * written * arrays < 2 * kLargeBytes) traffic = Traffic::kCached;
+    const Index touched = elements * written * arrays;
+    if (aligned && kHasStreamingStores && touched >= kStreamedBytes) {
+      traffic = Traffic::kStreaming;
+    } else {
+      traffic = touched >= 2 * kLargeBytes ? Traffic::kFetched : Traffic::kCached;
+    }
   }
 
   bool across;
@@ -121,6 +128,9 @@ struct NormPlan {
   static constexpr Index kPieceElements = 16 * 1024, kMostPieces = 128;
   // A step touches four arrays of x's size. From here on they overflow a common last-level cache.
   static constexpr Index kLargeBytes = 7 << 20;
+  // Of all a pass's arrays. With fewer, the next layer loses more by not finding its input in the
+  // cache than streaming stores save.
+  static constexpr Index kStreamedBytes = 9 << 20;
 };
 
 }  // namespace normjax::NORMJAX_VARIANT

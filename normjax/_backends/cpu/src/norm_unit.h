@@ -42,7 +42,8 @@ class UnitWorker {
     const Index width = s.outer * s.inner;
     box_ = {sample,        {0, s.rows}, {groups.begin * width, groups.end * width},
             {0, s.length}, ahead,       plan_.traffic};
-    sets_ = groups.size(), first_set_ = sample * s.groups + groups.begin;
+    sets_ = groups.size();
+    first_set_ = sample * s.groups + groups.begin;
     k_.parameters = parameters.From(call_.elementwise ? 0 : box_.channels.begin);
 
     if (call_.residual) ForPieces([&](const Box& piece) { AddResidual(call_, piece); });
@@ -68,7 +69,8 @@ class UnitWorker {
   // within a few standard deviations of the mean. Usually 0 is, or a sample's mean; the sets where
   // it proves not to be are measured again from the mean just found.
   void MeasureMoments() {
-    Clear(shift_, sets_), Spread(shift_, k_.shift);
+    Clear(shift_, sets_);
+    Spread(shift_, k_.shift);
     if (call_.center && plan_.set_size >= 16 * 1024) {
       Box sample = box_;
       sample.along.end = Min(sample.along.end, 256);
@@ -90,7 +92,8 @@ class UnitWorker {
     if (!plan_.joins_channels) return loops_.Run(kMeasure, call_, box, k_, totals);
     NormCall joined = call_;
     const Index inner = call_.shape.inner;
-    joined.shape.inner = 1, joined.shape.length *= inner;
+    joined.shape.inner = 1;
+    joined.shape.length *= inner;
     box.channels = {box.channels.begin / inner, box.channels.end / inner};
     box.along = {box.along.begin * inner, box.along.end * inner};
     Coefficients<T> k = k_;
@@ -169,10 +172,14 @@ class UnitWorker {
     const T* __restrict bias = k_.parameters.bias;
     T* __restrict gain = k_.gain, * __restrict base = k_.base;
     if (call_.elementwise) {
-      for (Index c = 0; c < channels; ++c) gain[c] = inverse[c], base[c] = -offset[c] * inverse[c];
+      for (Index c = 0; c < channels; ++c) {
+        gain[c] = inverse[c];
+        base[c] = -offset[c] * inverse[c];
+      }
     } else {
       for (Index c = 0; c < channels; ++c) {
-        gain[c] = inverse[c] * scale[c], base[c] = bias[c] - offset[c] * gain[c];
+        gain[c] = inverse[c] * scale[c];
+        base[c] = bias[c] - offset[c] * gain[c];
       }
     }
   }
@@ -211,7 +218,10 @@ class UnitWorker {
       for (Index c = 0; c < channels; ++c) dscale[c] += T(second[c]);
     if (T* __restrict dbias = k_.parameters.dbias)
       for (Index c = 0; c < channels; ++c) dbias[c] += T(first[c]);
-    for (Index c = 0; c < channels; ++c) first[c] *= scale[c], second[c] *= scale[c];
+    for (Index c = 0; c < channels; ++c) {
+      first[c] *= scale[c];
+      second[c] *= scale[c];
+    }
   }
 
   void FindGradientCoefficients() {
@@ -230,16 +240,19 @@ class UnitWorker {
     if (call_.unit_length) {
       FillEpsilon(level);
       for (Index i = 0; i < sets; ++i) {
-        slope[i] = var_[i] * count[i] <= level[i] ? 0 : slope[i] * inv_std[i], level[i] = 0;
+        slope[i] = var_[i] * count[i] <= level[i] ? 0 : slope[i] * inv_std[i];
+        level[i] = 0;
       }
     } else {
       if (!call_.center) Clear(level, sets);
       for (Index i = 0; i < sets; ++i) {
         const T n = count[i] > 1 ? count[i] : 1;
-        slope[i] = slope[i] / n * inv_std[i], level[i] = level[i] / n - slope[i] * offset[i];
+        slope[i] = slope[i] / n * inv_std[i];
+        level[i] = level[i] / n - slope[i] * offset[i];
       }
     }
-    Spread(slope_, k_.slope), Spread(level_, k_.level);
+    Spread(slope_, k_.slope);
+    Spread(level_, k_.level);
   }
 
   // dx is linear in g and d, so the sums of those give an input bias its gradient.
@@ -301,7 +314,8 @@ class UnitWorker {
         for (; j + kLanes<double> <= inner; j += kLanes<double>) sums += Load(channel + j);
         double sum = j ? set[i] + SumLanes<double>(sums) : set[i];
         for (; j < inner; ++j) sum += channel[j];
-        set[i] = sum, channel += inner;
+        set[i] = sum;
+        channel += inner;
       }
     }
     return set;

@@ -70,7 +70,8 @@ class ResponseWorker {
       T *const xs = x_ + at, *const dys = dy_ + at, *const squares = terms_ + at;
       Sweep<T>(length, [&](const auto& spot) NORMJAX_NESTED {
         const V value = spot.Get(x);
-        spot.Put(xs, value), spot.Put(squares, value * value);
+        spot.Put(xs, value);
+        spot.Put(squares, value * value);
         if (dy) spot.Put(dys, spot.Get(dy + source));
       });
     });
@@ -126,7 +127,8 @@ class ResponseWorker {
       base = Fma(base, V{}, base);  // an overflow becomes NaN, not a plausible 0
       V power;
       if (beta == T(0.75) || beta == T(0.5)) {
-        power = 1 / Sqrt(base), inverse = power * power;
+        power = 1 / Sqrt(base);
+        inverse = power * power;
         if (beta == T(0.75)) power *= Sqrt(power);
       } else {
         inverse = 1 / base;
