@@ -44,6 +44,9 @@ class Array {
   Array(const Array&) = delete;
   ~Array() { std::free(data_); }
 
+  // The least size that errors are measured against. A sum that cancels has its terms' errors.
+  double least_scale = 1;
+
   void* data() const { return data_; }
   Index size() const { return size_; }
   size_t bytes() const {
@@ -116,7 +119,7 @@ bool Check(const Case& execute) {
   for (size_t k = 0; k < alone.outputs.size(); ++k) {
     const Array &found = *alone.outputs[k], &right = *exact.outputs[k];
     if (std::memcmp(found.data(), shared.outputs[k]->data(), found.bytes())) return false;
-    double largest = 1;
+    double largest = right.least_scale;
     for (Index i = 0; i < right.size(); ++i) largest = std::fmax(largest, std::fabs(right[i]));
     for (Index i = 0; i < right.size(); ++i) {
       const double allowed = found.precision() * std::fabs(right[i]) + 1e-5 * largest;
@@ -189,7 +192,10 @@ bool CheckNorm(bool large) {
     }
     if (has_input_bias) call.input_bias = run.In(run.wide(), input_bias);
     NormCall back = call;
-    if (has_input_bias && options >> 16 & 3) back.dinput_bias = run.Out(run.wide(), parameters);
+    if (has_input_bias && options >> 16 & 3) {
+      back.dinput_bias = run.Out(run.wide(), parameters);  // exactly 0 where a set has one bias
+      run.outputs.back()->least_scale = std::sqrt(elements / parameters);
+    }
     for (int i = 0; i < kStreams; ++i) {
       if (streams >> i & options >> (12 + i) & 1) back.dstreams[i] = run.Out(run.type, elements);
     }

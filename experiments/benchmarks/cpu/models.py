@@ -20,6 +20,7 @@ CONTENDERS = {
     "flax": "Flax",
     "normjax": "normjax's layers",
     "rewritten": "`rewrite`",
+    "recomputed": "`recompute=True`",
     "checkpointed": "`jax.checkpoint`",
     "monitored": "`monitor_grad`",
     "none": "no norms",
