@@ -248,7 +248,8 @@ def test_a_row_for_each_layer_of_a_stack(axis):
         scan = nnx.scan(lambda x, each: each(x), in_axes=(nnx.Carry, axis), out_axes=nnx.Carry)
         scan(x, stack)  # whose result nothing uses
 
-    report, _ = diagnosed(stack, data(1), forward=forward)
+    report, text = diagnosed(stack, data(1), forward=forward)
+    assert "returned no array" in text
     names = [f"{name}[{i}]" for i in range(3) for name in ("layer", "bare", "rms", "running")]
     assert [layer.name for layer in report.layers] == names
     assert at_fault(report) == {"running[2]": "not-finite"}
@@ -278,6 +279,9 @@ def test_an_ensemble_under_vmap_and_a_branch_that_is_not_taken():
         ("z[1]", "shifted"),
     ]
     assert "did not reach them: `a`" in text
+    ensemble.z.bias.get_value()[0] = np.inf  # the monitor's reading cannot tell in which member
+    report, _ = diagnosed(ensemble, data(1), forward=forward)
+    assert at_fault(report) == {"z[1]": "shifted", "z": "not-finite"}
 
 
 class ByHand(nnx.Module):
@@ -337,7 +341,7 @@ def test_faults_of_a_variance_that_is_taken_carelessly():
 
 def test_batches_that_are_no_fair_samples_raise_no_alarm():
     x = data(1).reshape(-1, 6)
-    for batches in (x[:64, None], x[np.argsort(x @ MIX[:, 0])].reshape(-1, 2, 6)):
+    for batches in (x[:32, None], x[np.argsort(x @ MIX[:, 0])].reshape(-1, 16, 6)):
         report, text = diagnosed(Model(), batches)
         assert report.ok and "too small or too unlike" in text
         assert problems(Model((0, 0.89)), batches) == {"a": "lagging"}

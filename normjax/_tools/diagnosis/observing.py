@@ -60,14 +60,14 @@ class Run(NamedTuple):
         calls_by_batch: As in training, where each uses the batch's.
         readings: The monitor's, as in evaluation, which cover hand-written norms too.
         unread: The source lines of calls that the monitor could not look into.
-        in_output: Which of "NaN", "inf" and "-inf" the model's output holds.
+        in_output: Which of "NaN", "inf" and "-inf" the model's output holds. None if it has no array.
     """
 
     calls: list[Call]
     calls_by_batch: list[Call]
     readings: tuple[Row, ...]
     unread: tuple[str, ...]
-    in_output: list[str]
+    in_output: list[str] | None
 
 
 @dataclasses.dataclass
@@ -102,7 +102,7 @@ def run_all(subject: Subject, batches: Iterable[Tree]) -> list[Run]:
         if any(each.summary.momentum is not None and not each.site.frozen for each in calls):
             notes = jax.device_get(step(batch, by_batch=True)[0])
             calls_by_batch = _calls(notes, subject.positions)
-        found = [name for name, is_there in in_output.items() if is_there]
+        found = [name for name, is_there in in_output.items() if is_there] if in_output else None
         runs.append(Run(calls, calls_by_batch, readings.report().rows, readings.unread, found))
 
     stream(add, None, batches, tool="diagnose", unpacking=subject.unpacking)
@@ -136,6 +136,8 @@ def _step(
     if by_batch:
         return notes, None, {}
     arrays = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
+    if not arrays:
+        return notes, readings, {}
     floats = [each.real for each in arrays if jnp.issubdtype(each.dtype, jnp.inexact)]
     in_output = {}
     for name, test in (("NaN", jnp.isnan), ("inf", jnp.isposinf), ("-inf", jnp.isneginf)):

@@ -1,5 +1,6 @@
 """Finds, in one batch's run, the first norm at which values stop being finite."""
 
+import collections
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -9,11 +10,11 @@ from normjax._tools.diagnosis.observing import Call, Run
 from normjax._tools.diagnosis.positions import Member
 from normjax._tools.diagnosis.rows import Cause
 
-OUTPUT = Member("(output)", None)
+_OUTPUT = Member("(output)", None)
 
 
 class Blame(NamedTuple):
-    key: Hashable  # of a row
+    key: Hashable  # of a row, or a `Member` that has none yet
     cause: Cause
     evidence: str
 
@@ -44,7 +45,15 @@ def member_of(reading: Row) -> Member:
 
 def blames(run: Run) -> Iterator[Blame]:
     """Stops at the first overflow, since all that follows it is spoiled."""
+    side_by_side = collections.defaultdict(set)
+    for call in run.calls:
+        side_by_side[call.order].add(call.key)
+    last = None
     for key, event in in_order(run):
+        if isinstance(event, Call):
+            last = event
+        elif last is not None and key == last.key and len(side_by_side[last.order]) > 1:
+            key = Member(last.member.path, None)  # one reading covers a whole stack under `vmap`
         if isinstance(event, Row) and event.fault is Fault.DIGITS:
             share = event.values["variance_error"]
             evidence = f"rounding makes up about {share:.0%} of its variance, mean(x²) - mean(x)²"
@@ -56,9 +65,11 @@ def blames(run: Run) -> Iterator[Blame]:
         if isinstance(event, Call) and event.summary.moving and not is_usable(event.summary.moving):
             return  # which `causes` reports
     # On its own, -inf is as likely to be a masked logit.
-    if {"NaN", "inf"} & set(run.in_output):
+    if run.in_output and run.in_output != ["-inf"]:
         found = " and ".join(run.in_output)
-        yield Blame(OUTPUT, "not-finite", f"it holds {found}, though no norm's input or output did")
+        yield Blame(
+            _OUTPUT, "not-finite", f"it holds {found}, though no norm's input or output did"
+        )
 
 
 def _overflow_in_call(call: Call) -> str | None:

@@ -42,6 +42,10 @@ UNEVEN_BATCHES = (
     "fault. To judge the rest, and before you recalibrate, shuffle the data into batches of 16 or "
     "more."
 )
+NO_RESULT = (
+    "The call returned no array, so the norms' outputs and hand-written norms were not checked. "
+    "Return the model's result."
+)
 BLIND_SPOTS = (
     "diagnose cannot see what happened in training: batches of two, or of one class, from which "
     "the model learned to lean on the batch's statistics; or data that leaked between the examples "

@@ -147,7 +147,9 @@ def _layers(
 def _add_overflows(rows: dict[Hashable, LayerDiagnosis], runs: list[Run]) -> None:
     blames = {blame.key: blame for run in reversed(runs) for blame in overflows.blames(run)}
     for key, cause, evidence in blames.values():
-        row = rows.get(key) or row_without_statistics(*overflows.OUTPUT, "-")
+        if isinstance(key, Member):
+            rows.setdefault(key, row_without_statistics(*key, "-"))
+        row = rows[key]
         if row.cause is not None:
             evidence += f". Also, {row.evidence}"
         rows[key] = row._replace(cause=cause, evidence=evidence)
@@ -162,6 +164,8 @@ def _remarks(runs: list[Run], unseen: list[Member], uneven: bool) -> list[str]:
     unread = dict.fromkeys(line for run in runs for line in run.unread)
     if unread:
         remarks.append(f"Not checked: the norms in the calls at {', '.join(unread)}.")
+    if runs[0].in_output is None:
+        remarks.append(text.NO_RESULT)
     if any(run.in_output == ["-inf"] for run in runs):
         remarks.append("The model's output holds -inf. Unless you mask it so, it has overflowed.")
     return remarks
