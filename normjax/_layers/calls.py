@@ -64,7 +64,7 @@ def call_standardize(
     """Layer, RMS, group or instance norm: `y`, or `(y, x + residual)`."""
     if watching.WATCHER.value is not None:
         total = x if residual is None else x + residual
-        watching.show(layer, _measured(total, options, steps), form, mask=mask)
+        x = watching.show(layer, x, _measured(total, options, steps), form, mask=mask)
     dtype = result_dtype(layer.dtype, x, residual, scale, bias)
     return standardize(
         form,
@@ -94,11 +94,12 @@ def call_batch_norm(
 ) -> tuple[jax.Array, BatchState | None]:
     """Batch norm or renorm: `y`, and the state to store, if there is any."""
     moving, pool, updates = state
-    measures = options._renormalizes or watching.WATCHER.value is not None
+    watcher = watching.WATCHER.value
+    measures = options._renormalizes or watcher is not None
     seen = _measured(x, options, steps) if measures else x
     training = not (frozen or use_running_average)
-    watcher = watching.show_channels(
-        layer, seen, axes, mask, moving, frozen=frozen, training=training
+    x = watching.show_channels(
+        layer, x, seen, axes, mask=mask, moving=moving, frozen=frozen, training=training
     )
     for_tool = watcher is not None or pooling.is_recalibrating(pool)
     if for_tool:

@@ -55,8 +55,8 @@ def call_running_norm(
     """`y`, and the statistics to store, if there are any."""
     check_clip(layer.clip)
     center = arguments.flag("center", layer.center)
-    watcher = watching.show_channels(layer, x, axes, mask, _moving(stats), frozen=frozen)
-    pools = watcher is None and not (use_running_average or frozen)
+    x = watching.show_channels(layer, x, x, axes, mask=mask, moving=_moving(stats), frozen=frozen)
+    pools = watching.WATCHER.value is None and not (use_running_average or frozen)
     if pools:
         _warn_if_narrow(stats)
         groups = None if layer.axis_name is None else layer.axis_index_groups

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 
 from normjax._ops import arguments
 from normjax._ops.moving import MovingStats
@@ -31,27 +32,33 @@ class Watcher(Protocol):
     def by_batch(self) -> bool:
         """Whether batch norms use each batch's statistics. It outranks their mode."""
 
-    def see(self, sight: Sight) -> None: ...
+    def see(self, sight: Sight) -> jax.Array:
+        """Gives a zero, which the layer must use, or `jax.grad` would drop the watcher's work."""
 
 
-def show(layer: Any, x: jax.Array, form: Form, **more: Any) -> None:
-    if WATCHER.value is not None:
-        WATCHER.value.see(Sight(layer, x, form, **more))
+def show(layer: Any, x: Any, seen: jax.Array, form: Form, **more: Any) -> Any:
+    """Shows `seen`, which the layer measures. Returns its input x, for it to go on with."""
+    if WATCHER.value is None:
+        return x
+    zero = WATCHER.value.see(Sight(layer, seen, form, **more))
+    x = arguments.array(x)
+    return x + zero.astype(jnp.result_type(x))
 
 
-def show_along(layer: Any, x: Any, axis: Any) -> None:
+def show_along(layer: Any, x: Any, axis: Any) -> Any:
     """`show`, for a layer with no parameters, whose channels are taken to lie on the last axis."""
-    if WATCHER.value is not None:
-        x = arguments.array(x)
-        axes = arguments.some_axes("axis", axis, x.shape)
-        show(layer, x, Form("mean_std_norm", axes, (x.ndim - 1,)))
+    if WATCHER.value is None:
+        return x
+    x = arguments.array(x)
+    axes = arguments.some_axes("axis", axis, x.shape)
+    return show(layer, x, x, Form("mean_std_norm", axes, (x.ndim - 1,)))
 
 
 def show_channels(
-    layer: Any, x: jax.Array, axes: tuple[int, ...], mask: Any, moving: MovingStats, **more: Any
-) -> Watcher | None:
-    """`show`, for a layer that stores statistics. If there is a watcher, it must store nothing."""
-    if WATCHER.value is not None:
-        others = tuple(axis for axis in range(x.ndim) if axis not in axes)
-        show(layer, x, Form("batch_norm", others, axes), mask=mask, moving=moving, **more)
-    return WATCHER.value
+    layer: Any, x: jax.Array, seen: jax.Array, axes: tuple[int, ...], **more: Any
+) -> jax.Array:
+    """`show`, for a layer that stores statistics. While it is watched, it must store nothing."""
+    if WATCHER.value is None:
+        return x
+    others = tuple(axis for axis in range(x.ndim) if axis not in axes)
+    return show(layer, x, seen, Form("batch_norm", others, axes), **more)

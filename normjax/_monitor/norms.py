@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import re
 from typing import NamedTuple
 
@@ -95,7 +96,7 @@ def _own(node: Node) -> FoundNorm | None:
 
 
 def _hand_written(root: Node) -> FoundNorm | None:
-    if equations.is_written_in(root.trail, "optax"):
+    if equations.is_written_in(root.trail, "optax") or _normalizes_a_weight(root):
         return None
     try:
         site = recognize(root)[0]
@@ -172,6 +173,14 @@ def _without_epsilon(value: Value) -> Value | None:
             if 0 < (epsilon.constant or 0) <= _LARGEST_EPSILON:
                 return variance
     return None
+
+
+def _normalizes_a_weight(root: Node) -> bool:
+    """Whether it is the arithmetic of normjax's `WeightNorm` or `SpectralNorm`."""
+    for call, inside in itertools.pairwise(root.trail):
+        if call.params.get("name") in ("weight_norm", "spectral_norm"):
+            return equations.is_written_in([inside], "normjax._layers")
+    return False
 
 
 def _is_in_own_layer(root: Node) -> bool:

@@ -81,7 +81,7 @@ class MeanStdNorm(nnx.Module):
 
     def __call__(self, x: Any) -> jax.Array:
         """Normalizes x."""
-        watching.show_along(self, x, self.axis)
+        x = watching.show_along(self, x, self.axis)
         return mean_std_norm(
             x, axis=self.axis, epsilon=self.epsilon, implementation=self.implementation
         )

@@ -256,6 +256,21 @@ def test_a_row_for_each_layer_of_a_stack(axis):
     assert_close(report.layers[0].mean, data(1).reshape(-1, 6).astype(np.float64).mean(0))
 
 
+def test_layers_in_a_scan_under_grad_and_in_a_wrapper():
+    def forces(model, x):
+        def energy(x):
+            return jnp.sin(jax.lax.scan(lambda x, _: (model(x), None), x, length=1)[0]).sum()
+
+        return jax.grad(energy)(x)
+
+    block = nnx.Sequential(nnx.Linear(6, 6, rngs=nnx.Rngs(0)), nnx.BatchNorm(6, rngs=nnx.Rngs(0)))
+    model = normjax.nnx.WeightNorm(block, rngs=nnx.Rngs(0))
+    report, _ = diagnosed(model, data(1), forward=forces)
+    assert [(row.name, row.cause) for row in report.layers] == [
+        ("layer_instance.layers.1", "never-updated")
+    ]
+
+
 def test_one_row_for_a_layer_that_runs_at_every_time_step():
     def forward(model, x):
         return jax.lax.scan(lambda x, _: (model(x), None), x, length=5)[0]
@@ -341,13 +356,16 @@ def test_faults_of_a_variance_that_is_taken_carelessly():
 
 def test_batches_that_are_no_fair_samples_raise_no_alarm():
     x = data(1).reshape(-1, 6)
-    for batches in (x[:32, None], x[np.argsort(x @ MIX[:, 0])].reshape(-1, 16, 6)):
-        report, text = diagnosed(Model(), batches)
-        assert report.ok and "too small or too unlike" in text
-        assert problems(Model((0, 0.89)), batches) == {"a": "lagging"}
-        # What follows a fault cannot be judged from them.
-        report, _ = diagnosed(Model((0.89, 0)), batches)
-        assert report.problems == {"z": "lagging"} and report.layers[1].distance is None
+    one_by_one = x[:64, None]
+    report, text = diagnosed(Model(), one_by_one)
+    assert report.ok and "too small or too unlike" in text
+    assert problems(Model((0, 0.89)), one_by_one) == {"a": "lagging"}
+    # What follows a fault cannot be judged from them.
+    report, _ = diagnosed(Model((0.89, 0)), one_by_one)
+    assert report.problems == {"z": "lagging"} and report.layers[1].distance is None
+    # Sorting each channel keeps what the first layer stores, but no batch is like another.
+    report, text = diagnosed(Model(), np.sort(x, 0).reshape(-1, 16, 6))
+    assert report.layers[0].cause is None and "too small or too unlike" in text
     assert "too small or too unlike" not in diagnosed(Model(), data(1, 4))[1]
 
 

@@ -60,7 +60,7 @@ class Run(NamedTuple):
         calls_by_batch: As in training, where each uses the batch's.
         readings: The monitor's, as in evaluation, which cover hand-written norms too.
         unread: The source lines of calls that the monitor could not look into.
-        in_output: Which of "NaN", "inf" and "-inf" the model's output holds. None if it has no array.
+        in_output: Which of "NaN", "inf" and "-inf" the model's output holds, if it has an array.
     """
 
     calls: list[Call]

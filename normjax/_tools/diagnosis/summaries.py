@@ -62,7 +62,7 @@ class Summarizer:
     identify: Identify
     by_batch: bool
 
-    def see(self, sight: Sight) -> None:
+    def see(self, sight: Sight) -> jax.Array:
         layer = sight.layer
         path, tag = self.identify(layer)
         if tag is not None and tag.dtype != jnp.int32:
@@ -83,7 +83,8 @@ class Summarizer:
         )
         summary = _summarize(sight, lax.stop_gradient(x), axis_name, tag)
         leaves, structure = jax.tree.flatten(summary)
-        note(Label(site, structure), [lax.stop_gradient(jnp.asarray(leaf)) for leaf in leaves])
+        arrays = [lax.stop_gradient(jnp.asarray(leaf)) for leaf in leaves]
+        return note(Label(site, structure), arrays)
 
 
 def _squares_overflow(sight: Sight) -> jax.Array | bool:
