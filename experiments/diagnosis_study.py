@@ -31,7 +31,8 @@ class Training(NamedTuple):
     momentum: float = 0.99
     steps: int = 600
     padding: float = 0.0  # the share of each batch that is zeros, which only the loss leaves out
-    frozen_steps: int = 0  # further steps with frozen statistics, on inputs moved by `_NEW_OFFSET`
+    gain: float = 1.0  # of the inputs
+    frozen_steps: int = 0  # of the last layer alone, on inputs moved by `_NEW_OFFSET`
 
 
 class Scenario(NamedTuple):
@@ -61,7 +62,14 @@ SCENARIOS = [
     Scenario("inputs times 3", "shifted", gain=3.0),
     Scenario("inputs divided by 3", "shifted", gain=1 / 3),
     Scenario("one layer called twice", "shared", shared=True),
-    Scenario("deviations stored as variances", "shifted", stores_deviations=True),
+    Scenario("deviations near 1 stored as variances", "shifted", stores_deviations=True),
+    Scenario(
+        "deviations near 4, likewise",
+        "shifted",
+        Training(gain=4.0),
+        gain=4.0,
+        stores_deviations=True,
+    ),
     Scenario("fine-tuned while frozen", "shifted", Training(frozen_steps=300), offset=_NEW_OFFSET),
     Scenario("trained on 75% padding", "shifted", Training(padding=0.75)),
 ]
@@ -114,7 +122,9 @@ def train(
     def loss(params: Any, stats: Any, rows: jax.Array, frozen: bool) -> tuple[jax.Array, Any]:
         model = with_momentum(nnx.merge(graphdef, params, stats, copy=True), nnx.data(how.momentum))
         model.set_attributes(use_running_average=frozen)
-        x = jnp.where(is_real[:, None], data[0][rows] + (_NEW_OFFSET if frozen else 0), 0)
+        x = jnp.where(
+            is_real[:, None], how.gain * data[0][rows] + (_NEW_OFFSET if frozen else 0), 0
+        )
         losses = optax.softmax_cross_entropy_with_integer_labels(model(x), data[1][rows])
         return losses.mean(where=is_real), nnx.state(model, nnx.BatchStat)
 
@@ -124,12 +134,18 @@ def train(
         rows = jax.random.randint(key, (size,), 0, _TRAINING_IMAGES)
         gradients, stats = jax.grad(loss, has_aux=True)(params, stats, rows, frozen)
         updates, state = optimizer.update(gradients, state)
+        if frozen:
+            updates = jax.tree.map_with_path(_head_alone, updates)
         return optax.apply_updates(params, updates), stats, state
 
     carry = jax.lax.fori_loop(0, how.steps, step, (params, start, optimizer.init(params)))
     last, fine_tune = how.steps + how.frozen_steps, functools.partial(step, frozen=True)
     params, stats, _ = jax.lax.fori_loop(how.steps, last, fine_tune, carry)
     return params, start, stats
+
+
+def _head_alone(path: jax.tree_util.KeyPath, update: jax.Array) -> jax.Array:
+    return update if path[0] == jax.tree_util.DictKey("head") else jnp.zeros_like(update)
 
 
 @nnx.jit
