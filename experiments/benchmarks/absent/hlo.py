@@ -51,7 +51,7 @@ class Program:
 
     def kernels(self, computation: str = "ENTRY") -> Iterator[Kernel]:
         """Each kernel that runs, so those of a loop come once for each trip."""
-        body = self._computations[computation]
+        body = _synchronous(self._computations[computation])
         types = {each.name: each.type for each in body}
         for each in body:
             if each.op == "conditional":
@@ -82,6 +82,17 @@ class Program:
                     reads[int(each.arguments)] *= _share_read(each, body)
             written -= _left_in_place(body)
         return written + sum(reads)
+
+
+def _synchronous(body: list[Instruction]) -> list[Instruction]:
+    """The instructions, with each fusion that runs beside others as an ordinary one."""
+    starts = {each.name: each for each in body if each.op == "fusion-start"}
+    found = []
+    for each in body:
+        if each.op == "fusion-done":
+            each = starts[each.operands[0]]._replace(name=each.name, type=each.type, op="fusion")
+        found.append(each)
+    return found
 
 
 def _is_free(each: Instruction) -> bool:
