@@ -1,4 +1,4 @@
-"""Views and tilings, which are plain arithmetic on shapes, over more shapes than can be run."""
+"""Matrices and tilings, which are plain arithmetic on shapes, over more shapes than can be run."""
 
 import itertools
 
@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from normjax._backends.gpu.matrices import as_matrices
 from normjax._backends.gpu.tiling import Tuning, flat_tiles, tall_tiles, walking, whole_rows
-from normjax._backends.gpu.view import find_view
 from normjax._problem.operands import Operands, set_shape
 from normjax._problem.problems import Norm
 
@@ -32,15 +32,17 @@ def test_every_fold_keeps_sets_and_parameters_together(shape):
     for axes, constant in itertools.product(subsets(4), subsets(4)):
         scale = jax.ShapeDtypeStruct(set_shape(shape, constant), np.float32)
         operands = Operands(jax.ShapeDtypeStruct(shape, np.float32), scale)
-        view = find_view(Norm(axes, np.dtype(np.float32)), operands)
-        if view is None:
+        matrices = as_matrices(Norm(axes, np.dtype(np.float32)), operands)
+        if matrices is None:
             last = max(axis for axis, size in enumerate(shape) if size > 1)
             assert scale.size > 1 and last in constant
             continue
-        sets, scales = (labels(s).reshape(view.shape) for s in (view.set_shape, scale.shape))
+        sets, scales = (
+            labels(s).reshape(matrices.shape) for s in (matrices.set_shape, scale.shape)
+        )
         assert (scales == scales[:, :1]).all()
-        if view.rows_are_sets:
-            assert (sets == np.arange(sets[..., 0].size).reshape(*view.shape[:2], 1)).all()
+        if matrices.rows_are_sets:
+            assert (sets == np.arange(sets[..., 0].size).reshape(*matrices.shape[:2], 1)).all()
         else:
             assert (sets == sets[:, :1]).all()
 
@@ -56,5 +58,9 @@ def test_tiles_are_aligned_in_bounds_and_small_enough(plan):
         assert tiling.columns % pattern == 0 and pattern <= width
         assert tiling.columns <= width or ("rows" in plan and tiling.columns - pattern < width)
         assert tiling.values <= max(48, -(-width // 512) * 4)
-        assert 0 <= tiling.spans * tiling.steps * tiling.rows - rows < tiling.steps * tiling.rows
+        assert (
+            0
+            <= tiling.spans * tiling.tiles_per_block * tiling.rows - rows
+            < tiling.tiles_per_block * tiling.rows
+        )
         assert "backward" not in plan or tiling.blocks <= 264

@@ -41,5 +41,5 @@ def tunings(row: Row) -> list[tuple[str, dict[str, int]]]:
             (TRAINING, {"backward_values": values, "backward_blocks": blocks})
             for values, blocks in ((16, 4), (16, 8), (32, 3), (48, 3), (64, 2))
         ]
-    choices = {"stream_values": (16, 64), "stream_lanes": (8, 128), "stream_steps": (2, 4, 16)}
+    choices = {"stream_values": (16, 64), "stream_lanes": (8, 128), "stream_tiles": (2, 4, 16)}
     return [(TRAINING, {field: value}) for field, values in choices.items() for value in values]

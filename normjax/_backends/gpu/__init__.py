@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from normjax._backends.gpu.matrices import STREAMS, Matrices, as_matrices
 from normjax._backends.gpu.tiling import Tuning
-from normjax._backends.gpu.view import STREAMS, View, find_view
 from normjax._backends.registry import Backend, Passes
 from normjax._problem.operands import Cotangents, Gradients, Moments, Operands, Results, Wanted
 from normjax._problem.problems import Norm
@@ -29,18 +29,18 @@ def unavailable() -> str | None:
     return unusable() or _absent()
 
 
-def accepts(problem: Norm, operands: Operands) -> tuple[str, ...]:
-    rounds = problem.rounding is not None and problem.rounding in _DTYPES
-    # Elsewhere one sum serves both the scale's gradient and x's, which does not see the rounding.
-    view = find_view(problem, operands) if rounds else None
-    streams = [
-        name
-        for name in STREAMS
-        if (array := getattr(operands, name)) is not None
-        and array.shape == operands.x.shape
-        and array.dtype in _DTYPES
-    ]
-    return (*_ACCEPTED, *streams, *["rounding"] * bool(view and view.rows_are_sets))
+def accepts(problem: Norm, operands: Operands) -> list[str]:
+    accepted = list(_ACCEPTED)
+    for name in STREAMS:
+        array = getattr(operands, name)
+        if array is not None and array.shape == operands.x.shape and array.dtype in _DTYPES:
+            accepted.append(name)
+    if problem.rounding is not None and problem.rounding in _DTYPES:
+        matrices = as_matrices(problem, operands)
+        # Elsewhere one sum serves both the scale's gradient and x's, which ignores the rounding.
+        if matrices is not None and matrices.rows_are_sets:
+            accepted.append("rounding")
+    return accepted
 
 
 def decline(problem: Norm, operands: Operands) -> str | None:
@@ -54,14 +54,14 @@ def decline(problem: Norm, operands: Operands) -> str | None:
         return f"it needs fixed sizes, and x has shape {x.shape}"
     if math.prod(x.shape) > _MOST_ELEMENTS:
         return f"it takes fewer than 2**31 elements, and x has {math.prod(x.shape)}"
-    if find_view(problem, operands) is None:
+    if as_matrices(problem, operands) is None:
         return "it needs the channels last, and here scale and bias vary along an earlier axis"
     return None
 
 
 def forward(problem: Norm, operands: Operands) -> Results:
-    kernels, view = _kernels(problem, operands, TUNING.widest_forward)
-    return kernels.forward(problem, operands, view, TUNING)
+    kernels, matrices = _kernels(problem, operands, TUNING.widest_forward)
+    return kernels.forward(problem, operands, matrices, TUNING)
 
 
 def backward(
@@ -71,18 +71,18 @@ def backward(
     cotangents: Cotangents,
     wanted: Wanted,
 ) -> Gradients:
-    kernels, view = _kernels(problem, operands, TUNING.widest_backward)
-    return kernels.backward(problem, operands, saved, cotangents, wanted, view, TUNING)
+    kernels, matrices = _kernels(problem, operands, TUNING.widest_backward)
+    return kernels.backward(problem, operands, saved, cotangents, wanted, matrices, TUNING)
 
 
-def _kernels(problem: Norm, operands: Operands, widest: int) -> tuple[ModuleType, View]:
+def _kernels(problem: Norm, operands: Operands, widest: int) -> tuple[ModuleType, Matrices]:
     from normjax._backends.gpu import resident, streamed
 
-    view = find_view(problem, operands)
-    assert view is not None
+    matrices = as_matrices(problem, operands)
+    assert matrices is not None
     alone = operands.moments is None and not problem.axis_names
-    fits = alone and view.rows_are_sets and view.set_size <= widest
-    return resident if fits else streamed, view
+    fits = alone and matrices.rows_are_sets and matrices.set_size <= widest
+    return resident if fits else streamed, matrices
 
 
 def unusable() -> str | None:

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from normjax._backends.gpu.matrices import STREAMS, Matrices
 from normjax._backends.gpu.mosaic import Tile
-from normjax._backends.gpu.view import STREAMS, View
 from normjax._backends.xla.norm import input_gradient
 from normjax._problem import steps
 from normjax._problem.operands import Gradients, Operands, Wanted
@@ -30,19 +30,19 @@ def step_inputs(
 
 
 def stream_gradient_types(
-    operands: Operands, wanted: Wanted, view: View
+    operands: Operands, wanted: Wanted, matrices: Matrices
 ) -> dict[str, jax.ShapeDtypeStruct | None]:
     """The outputs that `before_activation` writes."""
     return {
-        f"d{name}": jax.ShapeDtypeStruct(view.shape, getattr(operands, name).dtype)
+        f"d{name}": jax.ShapeDtypeStruct(matrices.shape, getattr(operands, name).dtype)
         if name in wanted
         else None
         for name in STREAMS
     }
 
 
-def stream_gradients(out: SimpleNamespace, wanted: Wanted, view: View) -> Gradients:
-    return {n: getattr(out, f"d{n}").reshape(view.original) for n in STREAMS if n in wanted}
+def stream_gradients(out: SimpleNamespace, wanted: Wanted, matrices: Matrices) -> Gradients:
+    return {n: getattr(out, f"d{n}").reshape(matrices.original) for n in STREAMS if n in wanted}
 
 
 def load_total(tile: Tile, refs: SimpleNamespace) -> jax.Array:

@@ -100,18 +100,18 @@ class Block:
 
     @property
     def first_tile(self) -> "Tile":
-        return Tile(self, self.span * self.tiling.steps)
+        return Tile(self, self.span * self.tiling.tiles_per_block)
 
-    def walk(self, step: Callable[["Tile"], Sequence[jax.Array]], sums: int) -> list[jax.Array]:
-        """Calls `step` on each tile, and sums each of the `sums` tiles it returns down the rows."""
+    def walk(self, visit: Callable[["Tile"], Sequence[jax.Array]], sums: int) -> list[jax.Array]:
+        """Calls `visit` on each tile, and sums each of its `sums` results down the rows."""
         tiling, layout = self.tiling, _layout(self.tiling)
         shape = (tiling.thread_rows, tiling.columns)
-        first = self.span * tiling.steps
-        last = lax.min(first + tiling.steps, jnp.int32(tiling.row_tiles))
+        first = self.span * tiling.tiles_per_block
+        last = lax.min(first + tiling.tiles_per_block, jnp.int32(tiling.row_tiles))
 
         def each_threads_sums(index: jax.Array) -> list[jax.Array]:
             tile = Tile(self, index)
-            terms = [tile.without_repeats(term, axis=0) for term in step(tile)]
+            terms = [tile.without_repeats(term, axis=0) for term in visit(tile)]
             return [term.reshape(-1, *shape).sum(0) for term in terms]
 
         def zeros() -> jax.Array:
@@ -132,7 +132,7 @@ class Block:
             return [_load(total, layout) for total in totals]
 
         threads_double_up = tiling.thread_rows * tiling.lanes < THREADS
-        if tiling.steps == 1:
+        if tiling.tiles_per_block == 1:
             totals = each_threads_sums(first)
         elif threads_double_up or sums * tiling.columns <= _MOST_SUMS_IN_REGISTERS * tiling.lanes:
             totals = lax.fori_loop(first, last, in_registers, [zeros() for _ in range(sums)])
@@ -168,7 +168,7 @@ class Block:
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """One step of a block. Values are float32: a whole tile, or one for each row or column."""
+    """One of a block's tiles. Values are float32: a whole tile, or one for each row or column."""
 
     block: Block
     index: jax.Array

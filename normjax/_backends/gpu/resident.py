@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from normjax._backends.gpu import elementwise
+from normjax._backends.gpu.matrices import Matrices, sum_partials
 from normjax._backends.gpu.mosaic import Block, Tile, launch, per_column, per_row
 from normjax._backends.gpu.tiling import Tuning, whole_rows
-from normjax._backends.gpu.view import View, sum_partials
 from normjax._backends.xla.norm import inverse_std
 from normjax._problem.operands import (
     Cotangents,
@@ -24,14 +24,14 @@ from normjax._problem.problems import Norm
 _ROOM_FOR_THREE = 48  # values a thread, up to which the registers hold three tiles
 
 
-def forward(problem: Norm, operands: Operands, view: View, tuning: Tuning) -> Results:
+def forward(problem: Norm, operands: Operands, matrices: Matrices, tuning: Tuning) -> Results:
     x, epsilon, residual = operands.x, operands.epsilon, operands.residual
-    tiling = whole_rows(view.shape, tuning.forward_values)
+    tiling = whole_rows(matrices.shape, tuning.forward_values)
 
     def kernel(block: Block, refs: SimpleNamespace) -> None:
         tile = block.first_tile
         total = elementwise.load_total(tile, refs)
-        centered, shift, offset, var = _center(tile, total, problem, view.set_size)
+        centered, shift, offset, var = _center(tile, total, problem, matrices.set_size)
         whitened = centered * _inv_std(tile, refs, var)
         elementwise.store_y(tile, refs, whitened, problem)
         for ref, values in ((refs.shift, shift), (refs.offset, offset), (refs.var, var)):
@@ -43,12 +43,12 @@ def forward(problem: Norm, operands: Operands, view: View, tuning: Tuning) -> Re
         "rows_forward",
         kernel,
         tiling,
-        view.each(
+        matrices.each(
             x=x, residual=residual, epsilon=epsilon, **elementwise.step_inputs(problem, operands)
         ),
         {
-            "y": jax.ShapeDtypeStruct(view.shape, problem.dtype),
-            "total": None if residual is None else jax.ShapeDtypeStruct(view.shape, x.dtype),
+            "y": jax.ShapeDtypeStruct(matrices.shape, problem.dtype),
+            "total": None if residual is None else jax.ShapeDtypeStruct(matrices.shape, x.dtype),
             "shift": statistic if problem.center else None,
             "offset": statistic if problem.center else None,
             "var": statistic,
@@ -56,12 +56,12 @@ def forward(problem: Norm, operands: Operands, view: View, tuning: Tuning) -> Re
     )
     moments = None
     if problem.returns_moments:
-        var = out.var.reshape(view.set_shape)
+        var = out.var.reshape(matrices.set_shape)
         shift, offset = (
             jnp.zeros_like(var) if part is None else part.reshape(var.shape)
             for part in (out.shift, out.offset)
         )
-        moments = Moments(jnp.full_like(var, view.set_size), shift, offset, var)
+        moments = Moments(jnp.full_like(var, matrices.set_size), shift, offset, var)
     total = None if residual is None else out.total.reshape(x.shape)
     return Results(out.y.reshape(x.shape), total, moments)
 
@@ -72,18 +72,18 @@ def backward(
     saved: Moments | None,
     cotangents: Cotangents,
     wanted: Wanted,
-    view: View,
+    matrices: Matrices,
     tuning: Tuning,
 ) -> Gradients:
     x, scale, bias, epsilon, *_ = operands
     sums = len(wanted & {"scale", "bias"})
     # Each block leaves a row of partial sums, so few blocks walk far.
     blocks = tuning.multiprocessors * tuning.backward_blocks if sums else None
-    tiling = whole_rows(view.shape, tuning.backward_values, blocks)
-    width = view.set_size
+    tiling = whole_rows(matrices.shape, tuning.backward_values, blocks)
+    width = matrices.set_size
 
     def kernel(block: Block, refs: SimpleNamespace) -> None:
-        def step(tile: Tile) -> list[jax.Array]:
+        def visit(tile: Tile) -> list[jax.Array]:
             centered, dy = tile.load(refs.x), tile.load(refs.dy)
             # Loads do not move up past a reduction, and there this one would be waited for alone.
             dtotal = tile.load_optional(refs.dtotal) if tiling.values <= _ROOM_FOR_THREE else None
@@ -108,7 +108,7 @@ def backward(
             )
 
         targets = [ref for ref in (refs.dscale, refs.dbias) if ref is not None]
-        for ref, total in zip(targets, block.walk(step, sums), strict=True):
+        for ref, total in zip(targets, block.walk(visit, sums), strict=True):
             block.store_columns(ref, total)
 
     mean = {"shift": saved.shift, "offset": saved.offset} if saved and problem.center else {}
@@ -116,7 +116,7 @@ def backward(
         "rows_backward",
         kernel,
         tiling,
-        view.each(
+        matrices.each(
             x=x,
             dy=cotangents.y,
             dtotal=cotangents.total,
@@ -126,18 +126,20 @@ def backward(
             **mean,
         ),
         {
-            "dx": jax.ShapeDtypeStruct(view.shape, x.dtype) if "x" in wanted else None,
+            "dx": jax.ShapeDtypeStruct(matrices.shape, x.dtype) if "x" in wanted else None,
             "dscale": per_column(tiling) if "scale" in wanted else None,
             "dbias": per_column(tiling) if "bias" in wanted else None,
-            **elementwise.stream_gradient_types(operands, wanted, view),
+            **elementwise.stream_gradient_types(operands, wanted, matrices),
         },
     )
     dscale, dbias = (
-        None if sums is None or like is None else sum_partials(view.from_columns(sums), like.shape)
+        None
+        if sums is None or like is None
+        else sum_partials(matrices.from_columns(sums), like.shape)
         for sums, like in ((out.dscale, scale), (out.dbias, bias))
     )
     dx = out.dx.reshape(x.shape) if "x" in wanted else None
-    streams = elementwise.stream_gradients(out, wanted, view)
+    streams = elementwise.stream_gradients(out, wanted, matrices)
     return only_wanted(wanted, x=dx, scale=dscale, bias=dbias, **streams)
 
 

@@ -1,4 +1,4 @@
-"""How an array's view is shared among blocks, and a block's tile among its 128 threads."""
+"""How a stack of matrices is shared among blocks, and a block's tile among its 128 threads."""
 
 import dataclasses
 import math
@@ -31,12 +31,12 @@ class Tuning:
     stream_lanes: int = WARP
     # Tiles that a block sums. Its first gives the estimate of the mean, so in the worst case the
     # variance loses this factor to cancellation.
-    stream_steps: int = 8
+    stream_tiles: int = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """Each block walks down `steps` tiles of one batch.
+    """Each block walks down `tiles_per_block` tiles of one batch.
 
     Threads form a `thread_rows` by `lanes` grid, each with `vector` adjacent columns, and that
     pattern repeats to fill the tile. If the grid has fewer than 128 places, threads double up.
@@ -52,7 +52,7 @@ class Tiling:
     thread_rows: int
     rows: int  # of a tile
     columns: int  # of a tile; more than the array has when a whole row's last pattern overlaps
-    steps: int = 1
+    tiles_per_block: int = 1
 
     @property
     def row_tiles(self) -> int:
@@ -65,7 +65,7 @@ class Tiling:
     @property
     def spans(self) -> int:
         """The number of blocks that share a column."""
-        return _ceil_div(self.row_tiles, self.steps)
+        return _ceil_div(self.row_tiles, self.tiles_per_block)
 
     @property
     def blocks(self) -> int:
@@ -88,7 +88,7 @@ def whole_rows(shape: tuple[int, int, int], values: int, blocks: int | None = No
     if blocks is None:
         return tiling
     spans = max(blocks // batches, 1)
-    return dataclasses.replace(tiling, steps=_ceil_div(tiling.row_tiles, spans))
+    return dataclasses.replace(tiling, tiles_per_block=_ceil_div(tiling.row_tiles, spans))
 
 
 def tall_tiles(shape: tuple[int, int, int], tuning: Tuning) -> Tiling:
@@ -113,10 +113,9 @@ def flat_tiles(shape: tuple[int, int, int], values: int) -> Tiling:
 
 def walking(tiling: Tiling, tuning: Tuning) -> Tiling:
     """The same tiles for a kernel that sums down the columns, still with blocks to fill the GPU."""
-    steps = tiling.blocks // (4 * tuning.multiprocessors)
-    return dataclasses.replace(
-        tiling, steps=max(min(steps, tuning.stream_steps, tiling.row_tiles), 1)
-    )
+    affordable = tiling.blocks // (4 * tuning.multiprocessors)
+    tiles = min(affordable, tuning.stream_tiles, tiling.row_tiles)
+    return dataclasses.replace(tiling, tiles_per_block=max(tiles, 1))
 
 
 def _stack_rows(
@@ -124,7 +123,7 @@ def _stack_rows(
 ) -> Tiling:
     thread_rows = min(THREADS // lanes, _floor_power_of_two(shape[1]))
     repeats = max(min(values * lanes // columns, shape[1] // thread_rows), 1)
-    # Of tiles that cover the rows in the fewest steps, take the one with the least overlap.
+    # Use as few tiles as cover the rows, and of those the ones that overlap least.
     tiles = _ceil_div(shape[1], repeats * thread_rows)
     repeats = _ceil_div(shape[1], tiles * thread_rows)
     return Tiling(shape, vector, lanes, thread_rows, repeats * thread_rows, columns)

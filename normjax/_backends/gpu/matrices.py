@@ -1,4 +1,4 @@
-"""How a problem's arrays are viewed as (batches, rows, columns), with no data moved."""
+"""A problem's arrays as a stack of matrices, (batches, rows, columns), with no data moved."""
 
 import dataclasses
 import math
@@ -13,11 +13,11 @@ STREAMS = ("shortcut", "gate")  # the fused steps whose operands have x's shape
 
 
 @dataclasses.dataclass(frozen=True)
-class View:
-    """Three runs of x's axes. Scale and bias never vary from row to row.
+class Matrices:
+    """x's axes in three runs: batches, rows and columns.
 
-    Either each row is one set (layer and RMS norm), or each column of a batch lies within one set
-    (channels-last batch, group and instance norm).
+    Scale and bias never vary from row to row. Either each row is one set (layer and RMS norm), or
+    each column of a batch lies within one set (channels-last batch, group and instance norm).
     """
 
     original: tuple[int, ...]  # x's shape
@@ -41,9 +41,9 @@ class View:
 
     def each(self, **arrays: jax.Array | None) -> dict[str, jax.Array | None]:
         """The arrays in three dimensions, each of x's size, or 1 where the array does not vary."""
-        return {name: None if a is None else self._viewed(a) for name, a in arrays.items()}
+        return {name: None if a is None else self._reshaped(a) for name, a in arrays.items()}
 
-    def _viewed(self, array: jax.Array) -> jax.Array:
+    def _reshaped(self, array: jax.Array) -> jax.Array:
         runs = [
             whole if math.prod(run) > 1 else run
             for run, whole in zip(self._runs(array.shape), self._runs(self.original), strict=True)
@@ -65,8 +65,8 @@ class View:
         return shape[:rows], shape[rows:columns], shape[columns:]
 
 
-def find_view(problem: Norm, operands: Operands) -> View | None:
-    """The view of a problem, or None if its channels are not last."""
+def as_matrices(problem: Norm, operands: Operands) -> Matrices | None:
+    """The problem's matrices, or None if its channels are not last."""
     shape = operands.x.shape
     parameters = [operands.scale, operands.bias, *operands.small_modulation]
     every = set(range(len(shape)))
@@ -81,7 +81,7 @@ def find_view(problem: Norm, operands: Operands) -> View | None:
 
     columns = start_of_run(reduced, len(shape))
     if min(reduced, default=columns) >= columns and (not varying or reduced <= varying):
-        return View(shape, problem.axes, start_of_run(every - varying, columns), columns, True)
+        return Matrices(shape, problem.axes, start_of_run(every - varying, columns), columns, True)
 
     if varying:
         columns = start_of_run(varying, len(shape))
@@ -91,7 +91,7 @@ def find_view(problem: Norm, operands: Operands) -> View | None:
         columns = min(reduced)
         while columns in reduced | trivial:
             columns += 1
-    return View(shape, problem.axes, start_of_run(reduced - varying, columns), columns, False)
+    return Matrices(shape, problem.axes, start_of_run(reduced - varying, columns), columns, False)
 
 
 def sum_partials(partials: jax.Array, shape: tuple[int, ...]) -> jax.Array:
