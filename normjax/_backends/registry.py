@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from normjax._jax import interfaces
 from normjax._problem import steps
-from normjax._problem.operands import Gradients, Moments, Operands, Results
+from normjax._problem.operands import Gradients, Operands, Results
 from normjax._problem.problems import Problem
 
 Reason = str | None
@@ -31,11 +31,6 @@ class Passes(NamedTuple):
     # Further reasons to decline, and to leave the default to another. All read only array types.
     decline: Callable[[Any, Operands], Reason] = lambda *_: None
     is_slow: Callable[[Any, Operands], bool] = lambda *_: False
-    # From (problem, operands, saved), what the backward pass gets as `saved`.
-    recall: Callable[[Any, Operands, Any], Moments | None] = lambda _, __, saved: saved
-    # Whether `backward` takes two more (operands, dy), for the parameters' sums and the sets', each
-    # from its own run of the steps that it does not accept. A GPU would store what they shared.
-    repeats_steps: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -119,6 +119,23 @@ def test_every_formula_in_half_precision(case, implementation):
     check_constants(case, compiled(case, implementation), jnp.bfloat16)
 
 
+@pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
+def test_bfloat16_gradients_of_narrow_and_of_huge_sets(implementation):
+    """The GPU's formula leaves the mean in x there, and multiplies x by the square of inv_std."""
+    case = Case("batch_norm", (3001, 3))
+    given, cotangents = case.inputs(jnp.bfloat16), case.cotangents(jnp.bfloat16)
+    narrow = np.full(case.shape, 255.0 * 2**20)
+    narrow[:2] -= 2**20  # the next value of bfloat16
+    huge = given["x"].astype(np.float64) * 2.0**55
+    cotangents["y"] = (cotangents["y"].astype(np.float32) * 2.0**-20).astype(jnp.bfloat16)
+    cotangents = {name: each * (name == "y") for name, each in cotangents.items()}
+    for x in (narrow, huge):
+        arrays = given | {"x": x.astype(jnp.bfloat16)}
+        dx = compiled(case, implementation)(arrays, cotangents)[1]["x"]
+        exact = case.exact(arrays, cotangents)[1]["x"]
+        np.testing.assert_allclose(np.float64(dx), exact, 2.0**-8, 2.0**-13 * abs(exact).max())
+
+
 @pytest.mark.parametrize("width", [3, 7, 100, 768, 1000, 4099])
 def test_tangents_of_constant_and_nearly_constant_rows(width):
     x = np.repeat(np.float32(CONSTANTS)[:, None], width, 1)

@@ -67,7 +67,7 @@ def test_bfloat16(case, implementation):
 
 
 @pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
-@pytest.mark.parametrize("case", [FUSED[i] for i in (0, 1, 6, 9)], ids=repr)
+@pytest.mark.parametrize("case", [FUSED[i] for i in (0, 1, 4, 6, 9, 10)], ids=repr)
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 def test_the_gpu_formula(case, dtype, implementation):
     check(case, implementation, dtype)

@@ -32,8 +32,8 @@ def both_passes(backend, problem, names):
     return run
 
 
-def with_xla(problem, names, operands, dy):
-    backend = registry.choose("xla", "cpu", False, problem, operands)
+def with_xla(problem, names, operands, dy, platform="cpu"):
+    backend = registry.choose("xla", platform, False, problem, operands)
     return jax.jit(both_passes(backend, problem, names))(operands, dy)
 
 
@@ -117,8 +117,9 @@ def test_input_bias(pattern, shape, dtype, activation, names, special):
         for name, found in results.items():
             assert_close(found, expected[name], found.dtype)
     if dtype == np.float32:  # in half precision, XLA rounds dx before it sums it
-        for name, found in with_xla(problem, names, operands, dy).items():
-            assert_close(found, expected[name])
+        for platform in ("cpu", "cuda"):
+            for name, found in with_xla(problem, names, operands, dy, platform).items():
+                assert_close(found, expected[name])
 
 
 def test_an_input_bias_as_large_as_x_is_added_outside():

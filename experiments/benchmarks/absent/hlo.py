@@ -14,7 +14,7 @@ _COLLECTIVE = re.compile(
 )
 _SCRATCH = re.compile(r", [su]8\[\d+\]")  # the last result of a call to cuBLAS or cuDNN
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
-_ELEMENTWISE = {"convert", "bitcast", "add", "subtract", "reduce-precision"}
+_ELEMENTWISE = {"convert", "bitcast", "add", "subtract", "multiply", "reduce-precision"}
 _SLICES = {"slice", "dynamic-slice"}
 _UPDATE = "dynamic-update-slice"  # in place: a `scan` stacks its results with it
 _ON_CHIP = "S("  # in a TPU's layouts
@@ -81,7 +81,10 @@ class Program:
                 if each.op == "parameter":
                     reads[int(each.arguments)] *= _share_read(each, body)
             written -= _left_in_place(body)
-        return written + sum(reads)
+        most: dict[str, float] = {}  # an array that a kernel takes twice is fetched once
+        for name, read in zip(kernel.operands, reads, strict=True):
+            most[name] = max(read, most.get(name, 0))
+        return written + sum(most.values())
 
 
 def _synchronous(body: list[Instruction]) -> list[Instruction]:

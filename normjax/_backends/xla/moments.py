@@ -15,6 +15,8 @@ from normjax._problem.steps import round_to
 
 # Sums each of several per-set arrays over the parts that are pooled.
 SumOverParts = Callable[[tuple[jax.Array, ...]], tuple[jax.Array, ...]]
+# What a variance passes through, to decide what an overflow does.
+Guard = Callable[[jax.Array], jax.Array]
 
 # The mean of any sixteenth of a set lies within 4 standard deviations of the whole's.
 _SAMPLE = 16
@@ -47,8 +49,7 @@ def cleaning_mask(problem: Problem, operands: Operands) -> jax.Array | None:
     return operands.mask
 
 
-def overflow_guard(problem: Norm) -> Callable[[jax.Array], jax.Array]:
-    """What a variance passes through, to decide what an overflow does."""
+def overflow_guard(problem: Norm) -> Guard:
     return (lambda var: var) if problem.as_written else nan_if_infinite
 
 
@@ -75,6 +76,7 @@ def moments_of(
     center: bool = True,
     estimate: Estimate = Estimate.WHOLE,
     sharded: bool = False,
+    guard: Guard = nan_if_infinite,
 ) -> Moments:
     """The moments of x, from sums of its differences from a first estimate of the mean.
 
@@ -96,14 +98,14 @@ def moments_of(
     else:
         var = _mean(squared_magnitude(only_valid(differences, sets.join(mask))), sets, mask)
         var = _variance(var, offset) if center else var
-    moments = Moments(count, shift, offset, sets.guard(var))
+    moments = Moments(count, shift, offset, guard(var))
     return _exact_if_constant(moments) if across_devices and center else moments
 
 
 def pool(
     parts: Moments,
     sum_over_parts: SumOverParts,
-    guard: Callable[[jax.Array], jax.Array] = nan_if_infinite,
+    guard: Guard = nan_if_infinite,
 ) -> Moments:
     """The moments of the union of several parts, weighted by count, in two rounds of sums."""
     weight = parts.count.astype(parts.shift.dtype)

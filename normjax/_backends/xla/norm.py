@@ -1,8 +1,13 @@
-"""The forward and backward formulas of batch, layer, RMS, group and instance norm."""
+"""The forward and backward formulas of batch, layer, RMS, group and instance norm.
+
+With `whitened = (x - mean) * inv_std` and `g = scale * dy`, and means taken over each set:
+
+    y  = whitened * scale + bias
+    dx = inv_std * (g - mean(g) - whitened * mean(g * whitened))
+"""
 
 import dataclasses
-import itertools
-import math
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +16,7 @@ from jax import lax
 from normjax._backends.xla.devices import pool_over_devices, sum_over_devices
 from normjax._backends.xla.moments import (
     Estimate,
+    Guard,
     cleaning_mask,
     moments_of,
     only_valid,
@@ -30,6 +36,7 @@ from normjax._problem.operands import (
     Results,
     Wanted,
     only_wanted,
+    statistics_dtype,
 )
 from normjax._problem.problems import Norm
 
@@ -62,31 +69,14 @@ def input_gradient(
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
-    """The choices among equally accurate forms that suit one platform's compiler."""
+    """The two passes, with the choices among equally accurate forms that suit one compiler."""
 
     estimate: Estimate = Estimate.WHOLE
-    joins_groups: bool = False
-    # Along rows up to this long, the forward pass is one kernel, provided that it keeps nothing.
-    longest_fused_row: int = 0
+    joins_groups: bool = False  # see `Sets`
 
     def forward(self, problem: Norm, operands: Operands) -> Results:
-        sets = self._sets(problem, operands)
-        fused = self._fuses(problem, operands)
-        moments = operands.moments or self._measure(
-            problem, operands, Estimate.CHAINED if fused else self.estimate
-        )
-        inv_std = _inverse_std(problem, moments, operands)
-        scale, bias = operands.scale, operands.bias
-        y = _differences(problem, operands, moments, sets)
-        if fused or _coefficient_shape(operands, inv_std) is None:
-            y = _whitened(problem, y, moments, inv_std, sets)
-        else:
-            scale = steps.apply(inv_std.astype(y.dtype), scale=scale)
-            if problem.center:
-                bias = steps.apply(-moments.offset * scale, bias=bias)
-        scale, bias = jax.tree.map(sets.join, (scale, bias))
-        y = sets.split(_affine(y, scale, bias).astype(problem.dtype))
-        return Results(y, None, moments if problem.returns_moments else None)
+        norm = self.measure(problem, operands)
+        return norm.results(norm.output())
 
     def backward(
         self,
@@ -95,138 +85,204 @@ class Formula:
         saved: Moments | None,
         cotangents: Cotangents,
         wanted: Wanted,
-        *copies: tuple[Operands, jax.Array],
     ) -> Gradients:
-        sets = self._sets(problem, operands)
-        moments = operands.moments or saved
-        assert moments is not None
-        inv_std = _inverse_std(problem, moments, operands)
-        scale, mask = jax.tree.map(sets.join, (operands.scale, operands.mask))
-        shared = _coefficient_shape(operands, inv_std)
-        if shared and problem.center:
-            moments = recentered(moments)
-        offset = moments.offset
-
-        def read(operands: Operands, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
-            d = _differences(problem, operands, moments, sets)
-            return d, sets.join(dy).astype(d.dtype)
-
-        d, dy = read(operands, cotangents.y)
-        g = steps.apply(dy, scale=scale)
-        (column_d, column_dy), (summed_d, summed_dy) = [read(*c) for c in copies] or [(d, dy)] * 2
-        parameters = operands.bias if operands.scale is None else operands.scale
-        parameter_shape = inv_std.shape if parameters is None else parameters.shape
-
-        def times_whitened(values: jax.Array, total: jax.Array) -> jax.Array:
-            """The sum of `values * whitened`. It can share a pass with the offset's own sums."""
-            products = sets.sum_to(values * summed_d, total.shape)
-            return (products - offset * total if problem.center else products) * inv_std
-
-        if shared:
-            # Sums along axes where neither statistics nor parameters vary serve every gradient.
-            dy_sum = sets.sum_to(summed_dy, shared)
-            whitened_sum = times_whitened(summed_dy, dy_sum)
-            dscale, dbias = (sum_to_shape(each, parameter_shape) for each in (whitened_sum, dy_sum))
-            g_sum, g_whitened_sum = (
-                sum_to_shape(steps.apply(each, scale=operands.scale), inv_std.shape)
-                for each in (dy_sum, whitened_sum)
-            )
+        norm = self.measure(problem, operands, saved)
+        dy = norm.read(cotangents.y)
+        if norm.coefficient_shape:
+            norm = norm.recentered()
+            parameter_sums, set_sums = norm.regroup(norm.sums(dy, norm.coefficient_shape))
         else:
-            # The two kinds of sum share no product, or a GPU would store it.
-            whitened = _whitened(problem, column_d, moments, inv_std, sets)
-            terms = (column_dy * whitened, column_dy)
-            dscale, dbias = (sets.sum_to(each, parameter_shape) for each in terms)
-            summed_g = steps.apply(summed_dy, scale=scale)
-            g_sum = sets.sum_to(summed_g, inv_std.shape)
-            g_whitened_sum = times_whitened(summed_g, g_sum)
+            parameter_sums, set_sums = norm.parameter_sums(dy), norm.set_sums(dy)
+        dx = norm.sets.split(norm.input_gradient(dy, set_sums))
+        return only_wanted(wanted, x=dx, scale=parameter_sums.weighted, bias=parameter_sums.plain)
 
-        if operands.moments is None:
-            g_sum, g_whitened_sum = sum_over_devices(problem, (g_sum, g_whitened_sum))
-            if problem.unit_length:
-                slope = jnp.where(_above_floor(moments, operands), g_whitened_sum, 0) * inv_std
-            else:
-                slope = per_element(g_whitened_sum, moments.count) * inv_std
-            through = d * sets.join(slope)
-            if problem.center:
-                through += sets.join(per_element(g_sum, moments.count) - slope * offset)
-            g -= only_valid(through, mask)
-        dx = g * sets.join(inv_std)
-        if cleaning_mask(problem, operands) is not None:
-            dx = jnp.where(mask | jnp.isfinite(sets.join(operands.x)), dx, 0)
-        if sets.channel_axis is not None:  # a cast between two reshapes would keep them both
-            dx = dx.astype(operands.x.dtype)
-        return only_wanted(wanted, x=sets.split(dx), scale=dscale, bias=dbias)
-
-    def recall(self, problem: Norm, operands: Operands, saved: Moments | None) -> Moments:
-        """The moments for the backward pass."""
-        if self._fuses(problem, operands):
-            saved = None
-            if not problem.center:  # XLA would see the forward pass's very sum, and keep that
-                one = lax.optimization_barrier(jnp.ones((), operands.x.dtype))
-                operands = operands._replace(x=operands.x * one)
-        return saved or self._measure(problem, operands, self.estimate)
-
-    def _fuses(self, problem: Norm, operands: Operands) -> bool:
-        shape, length = operands.x.shape, len(problem.axes)
-        size = math.prod(shape[len(shape) - length :])
-        rows = problem.axes == tuple(range(len(shape) - length, len(shape)))
-        alone = operands.moments is None and not problem.axis_names and problem.channel_axis is None
-        return rows and alone and isinstance(size, int) and size <= self.longest_fused_row
-
-    def _sets(self, problem: Norm, operands: Operands) -> Sets:
+    def measure(
+        self,
+        problem: Norm,
+        operands: Operands,
+        saved: Moments | None = None,
+        guard: Guard | None = None,
+    ) -> "MeasuredNorm":
+        """The norm with its moments: the constant ones, the saved ones, or else x's own."""
         channel_axis = problem.channel_axis if self.joins_groups else None
-        guard = overflow_guard(problem)
-        if self._fuses(problem, operands) and not problem.as_written:
-            guard = _nan_by_remainder
-        return Sets(operands.x.shape, problem.axes, channel_axis, guard)
+        sets = Sets(operands.x.shape, problem.axes, channel_axis)
+        moments = operands.moments or saved
+        if moments is None:
+            local = moments_of(
+                operands.x,
+                sets,
+                operands.mask,
+                center=problem.center,
+                estimate=self.estimate,
+                sharded=problem.sharded,
+                guard=guard or overflow_guard(problem),
+            )
+            moments = pool_over_devices(problem, local)
+        inv_std = _inverse_std(problem, moments, operands)
+        return MeasuredNorm(problem, operands, sets, moments, inv_std)
 
-    def _measure(self, problem: Norm, operands: Operands, estimate: Estimate) -> Moments:
-        local = moments_of(
-            operands.x,
-            self._sets(problem, operands),
-            operands.mask,
-            center=problem.center,
-            estimate=estimate,
-            sharded=problem.sharded,
-        )
-        return pool_over_devices(problem, local)
+
+class Sums(NamedTuple):
+    """The two sums of a cotangent that gradients are made of."""
+
+    plain: jax.Array
+    weighted: jax.Array  # by the whitened x
+
+
+@dataclasses.dataclass(frozen=True)
+class MeasuredNorm:
+    """A norm whose moments are known: the pieces that both passes are made of.
+
+    Its methods take and give arrays of x's size with group norm's channels joined. See `Sets`.
+    """
+
+    problem: Norm
+    operands: Operands
+    sets: Sets
+    moments: Moments
+    inv_std: jax.Array
+
+    @property
+    def coefficient_shape(self) -> tuple[int, ...] | None:
+        """The shape along which statistics or parameters vary, if that is smaller than x's.
+
+        It is (channels,) in batch norm and (samples, channels) in group norm. Layer norm has none.
+        """
+        shape = jnp.broadcast_shapes(self.inv_std.shape, self._parameter_shape)
+        return None if shape == self.operands.x.shape else shape
+
+    @property
+    def _parameter_shape(self) -> tuple[int, ...]:
+        for parameter in (self.operands.scale, self.operands.bias):
+            if parameter is not None:
+                return parameter.shape
+        return self.inv_std.shape
+
+    def recentered(self) -> Self:
+        """With the least offset, which spares digits in sums over many elements."""
+        if not self.problem.center:
+            return self
+        return dataclasses.replace(self, moments=recentered(self.moments))
+
+    def differences(self) -> jax.Array:
+        """x less the shift, which is the larger part of the mean."""
+        mask = self.sets.join(cleaning_mask(self.problem, self.operands))
+        x = readable(widened(self.sets.join(self.operands.x)), mask)
+        return x - self.sets.join(self.moments.shift) if self.problem.center else x
+
+    def whitened(self) -> jax.Array:
+        mean_parts = [self.sets.join(self.moments.offset)] if self.problem.center else []
+        return whiten(self.differences(), self.sets.join(self.inv_std), *mean_parts)
+
+    # The forward pass.
+
+    def output(self) -> jax.Array:
+        """y, with the statistics folded into the scale and bias if those stay smaller than x."""
+        if self.coefficient_shape is None:
+            return self.unfolded_output()
+        differences = self.differences()
+        scale = steps.apply(self.inv_std.astype(differences.dtype), scale=self.operands.scale)
+        bias = self.operands.bias
+        if self.problem.center:
+            bias = steps.apply(-self.moments.offset * scale, bias=bias)
+        return _affine(differences, self.sets.join(scale), self.sets.join(bias))
+
+    def unfolded_output(self) -> jax.Array:
+        scale, bias = self.sets.join(self.operands.scale), self.sets.join(self.operands.bias)
+        return _affine(self.whitened(), scale, bias)
+
+    def results(self, output: jax.Array) -> Results:
+        y = self.sets.split(output.astype(self.problem.dtype))
+        return Results(y, None, self.moments if self.problem.returns_moments else None)
+
+    # The backward pass.
+
+    def read(self, dy: jax.Array) -> jax.Array:
+        """A cotangent, as the methods below take it."""
+        return self.sets.join(dy).astype(statistics_dtype(self.operands.x.dtype))
+
+    def sums(
+        self, values: jax.Array, shape: tuple[int, ...], plain: jax.Array | None = None
+    ) -> Sums:
+        """Sums to a shape that the statistics broadcast to. `plain` may be known already.
+
+        The offset and `inv_std` come in afterwards, so these sums can share a pass with theirs.
+        """
+        if plain is None:
+            plain = self.sets.sum_to(values, shape)
+        products = self.sets.sum_to(values * self.differences(), shape)
+        if self.problem.center:
+            products -= self.moments.offset * plain
+        return Sums(plain, products * self.inv_std)
+
+    def set_sums(self, dy: jax.Array) -> Sums:
+        """Sums of `scale * dy` over each set."""
+        return self.sums(self._scaled(dy), self.inv_std.shape)
+
+    def parameter_sums(self, dy: jax.Array) -> Sums:
+        """The gradients of the bias and the scale."""
+        shape = self._parameter_shape
+        return Sums(self.sets.sum_to(dy, shape), self.sets.sum_to(dy * self.whitened(), shape))
+
+    def regroup(self, sums: Sums) -> tuple[Sums, Sums]:
+        """`parameter_sums` and `set_sums`, both from dy's sums to `coefficient_shape`."""
+
+        def to_parameters(partial: jax.Array) -> jax.Array:
+            return sum_to_shape(partial, self._parameter_shape)
+
+        def to_sets(partial: jax.Array) -> jax.Array:
+            scaled = steps.apply(partial, scale=self.operands.scale)
+            return sum_to_shape(scaled, self.inv_std.shape)
+
+        return jax.tree.map(to_parameters, sums), jax.tree.map(to_sets, sums)
+
+    def through_statistics(self, set_sums: Sums) -> tuple[jax.Array, jax.Array]:
+        """The slope and intercept in `dx = inv_std * (g - slope * differences - intercept)`."""
+        plain, weighted = sum_over_devices(self.problem, set_sums)
+        count = self.moments.count
+        if self.problem.unit_length:
+            slope = jnp.where(_above_floor(self.moments, self.operands), weighted, 0) * self.inv_std
+        else:
+            slope = per_element(weighted, count) * self.inv_std
+        return slope, per_element(plain, count) - slope * self.moments.offset
+
+    def input_gradient(self, dy: jax.Array, set_sums: Sums) -> jax.Array:
+        x, mask = self.sets.join(self.operands.x), self.sets.join(self.operands.mask)
+        g = self._scaled(dy)
+        if self.operands.moments is None:  # or else the statistics are constants
+            slope, intercept = self.through_statistics(set_sums)
+            correction = self.differences() * self.sets.join(slope)
+            if self.problem.center:
+                correction += self.sets.join(intercept)
+            g -= only_valid(correction, mask)
+        dx = g * self.sets.join(self.inv_std)
+        if cleaning_mask(self.problem, self.operands) is not None:
+            dx = jnp.where(mask | jnp.isfinite(x), dx, 0)  # those elements were read as 0
+        if self.sets.channel_axis is not None:  # a cast between two reshapes would keep them both
+            dx = dx.astype(x.dtype)
+        return dx
+
+    def _scaled(self, dy: jax.Array) -> jax.Array:
+        return steps.apply(dy, scale=self.sets.join(self.operands.scale))
 
 
 def _affine(y: jax.Array, scale: jax.Array | None, bias: jax.Array | None) -> jax.Array:
-    """Drops leading axes of size 1, which spoil autodiff's sums on a CPU: see `sum_along`."""
-    spec = jax.typeof(y).sharding.spec  # an axis would lose its explicit sharding
-    ones = tuple(itertools.takewhile(lambda a: y.shape[a] == 1 and not spec[a], range(y.ndim)))
-    y, scale, bias = jax.tree.map(lambda each: lax.squeeze(each, ones), (y, scale, bias))
-    return lax.expand_dims(steps.apply(y, scale=scale, bias=bias), ones)
+    """`y * scale + bias`, without y's leading axes of size 1.
 
-
-def _nan_by_remainder(x: jax.Array) -> jax.Array:
-    """`nan_if_infinite` that reads x once, and so does not split a GPU's fused kernel."""
-    return lax.rem(x, jnp.asarray(jnp.finfo(x.dtype).max))
-
-
-def _coefficient_shape(operands: Operands, inv_std: jax.Array) -> tuple[int, ...] | None:
-    """The shape along which statistics or parameters vary, if that is smaller than x's."""
-    shapes = [each.shape for each in (inv_std, operands.scale, operands.bias) if each is not None]
-    shape = jnp.broadcast_shapes(*shapes)
-    return None if shape == operands.x.shape else shape
-
-
-def _differences(problem: Norm, operands: Operands, moments: Moments, sets: Sets) -> jax.Array:
-    """x - shift, joined."""
-    x, mask = jax.tree.map(sets.join, (operands.x, cleaning_mask(problem, operands)))
-    x = readable(widened(x), mask)
-    return x - sets.join(moments.shift) if problem.center else x
-
-
-def _whitened(
-    problem: Norm, differences: jax.Array, moments: Moments, inv_std: jax.Array, sets: Sets
-) -> jax.Array:
-    mean_parts = [sets.join(moments.offset)] if problem.center else []
-    return whiten(differences, sets.join(inv_std), *mean_parts)
+    Those spoil the sums that autodiff makes of this on a CPU: see `sum_along`.
+    """
+    spec = jax.typeof(y).sharding.spec
+    leading = 0
+    # An axis with explicit sharding stays, since it would lose that.
+    while leading < y.ndim and y.shape[leading] == 1 and not spec[leading]:
+        leading += 1
+    axes = tuple(range(leading))
+    y, scale, bias = jax.tree.map(lambda each: lax.squeeze(each, axes), (y, scale, bias))
+    return lax.expand_dims(steps.apply(y, scale=scale, bias=bias), axes)
 
 
 def _above_floor(moments: Moments, operands: Operands) -> jax.Array:
+    """Where an L2 norm divides by the length, and not by the root of epsilon."""
     assert operands.epsilon is not None
     return ~(moments.var * moments.count <= operands.epsilon)  # true for NaN, which must spread
 
@@ -236,6 +292,7 @@ def _inverse_std(problem: Norm, moments: Moments, operands: Operands) -> jax.Arr
     if problem.unit_length:
         squares = moments.var * moments.count
         return lax.rsqrt(jnp.where(_above_floor(moments, operands), squares, operands.epsilon))
-    may_be_empty = operands.mask is not None and not problem.as_written
-    var = jnp.where(moments.count > 0, moments.var, 1) if may_be_empty else moments.var
+    var = moments.var
+    if operands.mask is not None and not problem.as_written:
+        var = jnp.where(moments.count > 0, var, 1)  # a set may be empty
     return inverse_std(var, operands.epsilon)

@@ -1,7 +1,6 @@
 """Sums over sets and parameters, in forms that XLA compiles accurately and cheaply."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -52,7 +51,6 @@ class Sets(NamedTuple):
     shape: tuple[int, ...]
     axes: tuple[int, ...]
     channel_axis: int | None = None
-    guard: Callable[[jax.Array], jax.Array] = nan_if_infinite
 
     @property
     def joined_axes(self) -> tuple[int, ...]:
