@@ -21,7 +21,10 @@ ENVIRONMENT = {
 }
 # The counts are settled before machine code is made, so no time is spent on making that good.
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
-    H100: {"xla_backend_optimization_level": 0},
+    H100: {
+        "xla_backend_optimization_level": 0,
+        "xla_gpu_experimental_enable_fusion_autotuner": False,
+    },
     V5E: {},
 }
 _COMPILERS = {
