@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from normjax._jax import equations, programs
-from normjax._sites.elementwise import exponent, unbroadcast
+from normjax._sites.elementwise import exponent
 from normjax._sites.graph import BROADCAST, CAST, Node, Value, before, reading_nodes
 
 _MOVING = (CAST, BROADCAST, "reshape", "squeeze", "transpose", "pvary", "copy")
@@ -44,7 +44,7 @@ def is_stored(value: Value) -> bool:
 
 def true_size(value: Value) -> int:
     """Its number of elements before it was broadcast."""
-    return unbroadcast(value, value.shape)[0].size
+    return before(value, lambda each: each.operation in (BROADCAST, CAST, "pvary")).size
 
 
 def forward_readers(value: Value) -> list[Node]:

@@ -23,11 +23,12 @@ def size_of(array: jax.Array) -> Size:
     """In float32 or wider."""
     real = jnp.abs(array) if jnp.iscomplexobj(array) else array
     wide = statistics_dtype(real.dtype)
-    top = jnp.max(jnp.abs(real.astype(wide)), initial=0)
+    if real.size == 0:
+        return Size(jnp.zeros((), wide), jnp.zeros((), wide))
+    top = jnp.max(jnp.abs(real.astype(wide)))
 
     def rms_in_units_of(unit: float) -> jax.Array:
-        total = jnp.sum(jnp.square(real.astype(wide) * (1 / unit)))
-        return jnp.sqrt(total / jnp.maximum(real.size, 1.0)) * unit
+        return jnp.sqrt(jnp.mean(jnp.square(real.astype(wide) * (1 / unit)))) * unit
 
     # Dividing by `top` would take a GPU a second pass, so three units share the dtype's range.
     exponent = jnp.finfo(wide).maxexp

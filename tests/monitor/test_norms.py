@@ -206,6 +206,13 @@ def test_float64_and_complex(x64):
     assert_reads(only(normjax.monitor(normjax.rms_norm)(X * (1 + 2j))[1]), input=X * (1 + 2j))
 
 
+def test_the_largest_and_the_smallest_arrays():
+    huge = jax.ShapeDtypeStruct((2**20, 2**13), jnp.bfloat16)
+    assert only(jax.eval_shape(normjax.monitor(rms_norm), huge)[1]).input_rms.shape == ()
+    _, readings = normjax.monitor(lambda x: normjax.layer_norm(jax.nn.standardize(x)))(X[:0])
+    assert set(readings.scalars().values()) == {0} and readings.report().ok
+
+
 def test_one_nan_among_many_values_shows():
     x = jnp.ones((512, 512)).at[5, 7].set(jnp.nan)
     reading = only(jax.jit(normjax.monitor(rms_norm))(x)[1])
