@@ -5,7 +5,8 @@ pass, would run it as early as it could, or share it with the forward pass, and 
 So the function stays one primitive through every transformation, and is held back when lowered.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -18,22 +19,42 @@ from normjax._jax.primitives import Lowered, MappedAxis, Operation, Target, Tree
 from normjax._jax.programs import Program
 
 Arrays = list[jax.Array]
+Names = tuple[Hashable, ...]
 
 
-def deferred(function: Callable[[Tree, Tree], Arrays], fixed: Tree, argument: Tree) -> Arrays:
-    """`function(fixed, argument)`, which must be linear in `argument` and close over no array."""
+def deferred(
+    function: Callable[[Tree, Tree], Tree], fixed: Tree, argument: Tree, axis_names: Names = ()
+) -> Tree:
+    """`function(fixed, argument)`, which must be linear in `argument` and close over no array.
+
+    `axis_names` lists the named axes that it sums over.
+    """
     if is_plain():
         return jax.checkpoint(function)(fixed, argument)
-    program = jax.make_jaxpr(function)(fixed, argument)
-    return _deferred(jax.tree.leaves(fixed), jax.tree.leaves(argument), program=program)
+    program, shapes = jax.make_jaxpr(function, return_shape=True)(fixed, argument)
+    leaves = jax.tree.leaves(fixed), jax.tree.leaves(argument)
+    results = _deferred(*leaves, program=_without_unused(program), axis_names=axis_names)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _run(fixed: Arrays, argument: Arrays, *, program: Program) -> Arrays:
+def _without_unused(program: Program) -> Program:
+    """A tangent's program holds the primal results too, which must not be computed again."""
+    every_result = [True] * len(program.out_avals)
+    jaxpr, _ = interfaces.private.dce_jaxpr(program.jaxpr, every_result, instantiate=True)
+    return program.replace(jaxpr=jaxpr) if program.jaxpr is not program else jaxpr
+
+
+def _run(fixed: Arrays, argument: Arrays, *, program: Program, **_: Any) -> Arrays:
     return programs.run(program, [*fixed, *argument])
 
 
 def _transpose(
-    cotangents: list[jax.Array | None], args: Any, linear: Any, *, program: Program
+    cotangents: list[jax.Array | None],
+    args: Any,
+    linear: Any,
+    *,
+    program: Program,
+    axis_names: Names,
 ) -> tuple[None, list[jax.Array | None]]:
     fixed, argument = args  # with None for each linear array
     types = program.in_avals[len(fixed) :]
@@ -53,20 +74,23 @@ def _transpose(
         (found,) = jax.linear_transpose(forward, unknown)(given)
         return [found[i] for i in unknown]
 
-    found = dict(zip(unknown, deferred(transposed, (fixed, argument), given), strict=True))
+    results = deferred(transposed, (fixed, argument), given, axis_names)
+    found = dict(zip(unknown, results, strict=True))
     return None, [found.get(i) for i in range(len(argument))]
 
 
-def _batch(axis: MappedAxis, args: Any, positions: Any, *, program: Program) -> tuple[Arrays, int]:
+def _batch(
+    axis: MappedAxis, args: Any, positions: Any, *, program: Program, axis_names: Names
+) -> tuple[Arrays, list[int]]:
     def mapped(fixed: Arrays, argument: Arrays) -> Arrays:
-        one = jax.vmap(lambda *args: _run(*args, program=program), tuple(positions))
-        return one(fixed, argument)
+        one = functools.partial(_run, program=program)
+        return jax.vmap(one, positions, axis_name=axis.name, axis_size=axis.size)(fixed, argument)
 
-    results = deferred(mapped, *args)
+    results = deferred(mapped, *args, tuple(name for name in axis_names if name != axis.name))
     return results, [0] * len(results)
 
 
-def _run_when_ready(fixed: Arrays, argument: Arrays, *, program: Program) -> Arrays:
+def _run_when_ready(fixed: Arrays, argument: Arrays, *, program: Program, **_: Any) -> Arrays:
     return _run(*_ready(fixed, argument), program=program)
 
 
@@ -92,7 +116,7 @@ def _after_argument(fixed: Arrays, argument: Arrays) -> tuple[Arrays, Arrays]:
     return tied, argument
 
 
-_deferred = Operation("normjax_deferred", lambda *_, program: list(program.out_avals))
+_deferred = Operation("normjax_deferred", lambda *_, program, **__: list(program.out_avals))
 _ready = Operation("normjax_ready", lambda fixed, argument: (fixed, argument))
 
 if not interfaces.FAILURE:

@@ -65,6 +65,30 @@ def _measure_then_apply(problem: Norm, operands: Operands, implementation: str |
     return Results(y, total, moments if problem.returns_moments else None)
 
 
+def resume(
+    problem: Norm,
+    operands: Operands,
+    saved: Moments | None,
+    dots: Operands,
+    implementation: str | None,
+    has_total: bool,
+) -> tuple[jax.Array, Results]:
+    """A norm's y again, and its results' tangents, from what its backward pass keeps."""
+    problem = problem.but(returns_moments=False)
+    if is_plain() or problem.epsilon_may_differ:
+        again = functools.partial(run, problem, implementation=implementation)
+        results, result_dots = jvp_along(again, (operands,), (dots,))
+        return results.y, result_dots._replace(total=dots.x if has_total else None)
+
+    static: dict[str, Any] = {"problem": problem, "implementation": implementation}
+    result_dots = _tangent(operands, saved, dots, has_total=has_total, **static)
+    result_dots = result_dots._replace(y=array_types.sharded_like(operands.x, result_dots.y))
+    if saved is not None:
+        problem = problem.but(axis_names=(), axis_index_groups=None)
+        operands = operands._replace(moments=saved)
+    return run(problem, operands, implementation).y, result_dots
+
+
 def saving_forward_results(primitive: Any, *_: Any, **__: Any) -> bool:
     """A `jax.checkpoint` policy that never runs the forward kernel twice."""
     return primitive is _forward.primitive

@@ -118,7 +118,7 @@ class Operation:
         """`rule(axis, args, positions, **static)` returns the results and the axis' positions."""
 
         def flat_rule(data: Any, leaves: Any, positions: Any, *, tree: Any, **static: Any) -> Any:
-            names = getattr(static.get("problem"), "axis_names", ())
+            names = static["problem"].axis_names if "problem" in static else static["axis_names"]
             if all(position is None for position in positions) and data.name not in names:
                 flat = self.primitive.bind(*leaves, tree=tree, **static)
                 return flat, [None] * len(flat)

@@ -119,7 +119,7 @@ class _Rewrite:
                 f"rewrite found no norm to run in {name}, so it changes nothing. "
                 "normjax.find_norms says what it left alone, and why."
             )
-        elif self.recompute and not any(each.bytes_saved for each in notes.found):
+        elif self.recompute and not any(each.site.readers for each in notes.found):
             message = (
                 f"recompute=True saves nothing in {name}: no norm's result is kept for products "
                 "alone. Rewrite a function that holds both the norms and the layers after them."

@@ -11,13 +11,12 @@ from normjax._core.plain import is_plain
 from normjax._jax import equations, precision, programs
 from normjax._jax.equations import Trail
 from normjax._jax.programs import Program
-from normjax._rewrite.emit import Emitted
-from normjax._rewrite.recompute import products_without_keeping
+from normjax._rewrite.emit import emit
 from normjax._sites import reasons, roots
 from normjax._sites.absorb import absorb
 from normjax._sites.elementwise import ARITHMETIC
 from normjax._sites.graph import BROADCAST, CAST, Graph, Node, Value
-from normjax._sites.readers import Readers, group_readers, products_reading
+from normjax._sites.readers import products_reading, take_readers
 from normjax._sites.search import may_hold_norm, search
 from normjax._sites.sites import Site
 
@@ -35,7 +34,6 @@ class Finding(NamedTuple):
     site: Site
     weights: frozenset[int]  # the outermost inputs that are its scale and bias
     products: list[Node]  # those that read its result
-    bytes_saved: int  # by recomputing that result
 
 
 @dataclasses.dataclass
@@ -57,25 +55,19 @@ def run(
     absorb(graph, found.sites)
     graph.refresh()
     products = {site: products_reading(site) for site in found.sites}
-    groups = group_readers(graph, found.sites) if settings.recompute else {}
+    if settings.recompute:
+        take_readers(graph, found.sites)
 
     notes = Notes(skipped=[(node.trail, reason) for node, reason in found.skipped])
     arrays = graph.given | dict(zip(graph.inputs, inputs, strict=True))
-    emitted: dict[Site, Emitted] = {}
     for producer in graph.schedule():
         if isinstance(producer, Site):
             site, node = producer, producer.node
-            is_recomputed = site in groups
-            with equations.as_at(node.trail), node.equation.ctx.manager, _precision_for(site):
-                emitted[site] = Emitted(site, arrays, settings.implementation, is_recomputed)
-            arrays |= emitted[site].values
+            wide_enough = precision.enough_for([site.problem, site.y, *site.inputs])
+            with equations.as_at(node.trail), node.equation.ctx.manager, wide_enough:
+                arrays |= emit(site, arrays, settings.implementation)
             weights = _inputs_behind(graph, site.inputs_of("scale") + site.inputs_of("bias"))
-            saved = groups[site].bytes_kept if is_recomputed else 0
-            notes.found.append(Finding((), site, weights, products[site], saved))
-        elif isinstance(producer, Readers):
-            norm = emitted[producer.site]
-            with _precision_for(producer.site):
-                arrays |= products_without_keeping(producer, arrays, norm.held, norm.remaker())
+            notes.found.append(Finding((), site, weights, products[site]))
         elif isinstance(producer, Node):
             operands = [arrays[each] for each in producer.operands]
             types = [each.aval for each in (*producer.operands, *producer.outputs)]
@@ -88,10 +80,6 @@ def run(
                 if value.replacement is None:
                     arrays[value] = result
     return [arrays[each] for each in graph.outputs], notes
-
-
-def _precision_for(site: Site) -> Any:
-    return precision.enough_for([site.problem, site.y, *site.inputs])
 
 
 def _multiply(node: Node, arrays: Mapping[Value, Any]) -> list[Any]:

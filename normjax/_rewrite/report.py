@@ -108,7 +108,7 @@ def _found(finding: Finding, paths: Sequence[Sequence[KeyPath]]) -> Found:
         hand_written=site.hand_written,
         weights=tuple(path for each in sorted(finding.weights) for path in paths[each]),
         readers=tuple(equations.source_line(each) for each in readers),
-        bytes_saved=finding.bytes_saved,
+        bytes_saved=site.readers.bytes_kept if site.readers else 0,
     )
 
 

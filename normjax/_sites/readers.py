@@ -1,112 +1,117 @@
-"""Finds the products that keep a norm's result for their backward pass, and whether any need to."""
+"""Finds the products that read a norm's result, and the cheap operations on the way to them.
 
-import dataclasses
+    y = norm(x)
+    h = gelu(y * (1 + scale))       elementwise, and its other operands are small
+    return h @ first, h @ second    the products
 
-from normjax._sites.graph import BROADCAST, PRODUCTS, Graph, Node, Value, reading_nodes
-from normjax._sites.sites import Site
+Autodiff keeps y, h and more for these lines. All of it can be made again from x, at the cost of one
+pass, unless something else keeps it anyway.
+"""
 
+from normjax._jax import programs
+from normjax._sites.elementwise import ARITHMETIC
+from normjax._sites.graph import BROADCAST, CAST, PRODUCTS, Graph, Node, Value, reading_nodes
+from normjax._sites.sites import Readers, Site
+
+_MOVING = ("transpose", "pvary", "reshard", "sharding_constraint")
+_ELEMENTWISE = {*ARITHMETIC, CAST, "max", "min", "clamp", "abs", "select_n", "gt", "ge", "lt", "le"}
+_ELEMENTWISE |= {"exp", "expm1", "log", "log1p", "logistic", "tanh", "erf", "erfc", "ne"}
 # A derivative of these needs no operand's values.
 _LINEAR = ("add", "add_any", "sub", "neg", "reduce_sum", "slice", "concatenate", "pad", BROADCAST)
-
-
-@dataclasses.dataclass(eq=False, repr=False)
-class Readers:
-    """The products that read a site's y, as one producer of all their results."""
-
-    site: Site
-    nodes: list[Node]  # in order: the products, and the reshapes and casts that lead to them
-    weights: list[Value]  # each product's other operand
-
-    @property
-    def products(self) -> list[Node]:
-        return [node for node in self.nodes if node.name in PRODUCTS]
-
-    @property
-    def outputs(self) -> list[Value]:
-        return [node.outputs[0] for node in self.products]
-
-    @property
-    def inputs(self) -> list[Value]:
-        return [self.site.y, *self.weights]
-
-    @property
-    def index(self) -> int:
-        return self.products[0].index
-
-    @property
-    def bytes_kept(self) -> int:
-        """What the products keep of y. Its reshapes share its memory, but a cast has its own."""
-        forms = [each for node in self.products for each in node.operands]
-        dtypes = {each.dtype for each in forms if each not in self.weights}
-        return sum(self.site.y.size * dtype.itemsize for dtype in dtypes)
+_MOST_VALUES = 48  # between a norm and its products
 
 
 def products_reading(site: Site) -> list[Node]:
-    found = {node for form in _forms(site) for node in reading_nodes(form) if node.name in PRODUCTS}
-    return sorted(found, key=lambda node: node.index)
+    found = {node for value in _made_from_y(site) for node in reading_nodes(value)}
+    return sorted((node for node in found if node.name in PRODUCTS), key=lambda node: node.index)
 
 
-def group_readers(graph: Graph, sites: list[Site]) -> dict[Site, Readers]:
-    """Each site's products, if they alone keep its y. The groups take their nodes' places."""
-    groups = {}
+def take_readers(graph: Graph, sites: list[Site]) -> None:
+    """Lets each site compute its products too, if making y again for them would free it."""
     for site in sites:
-        readers = _readers(graph, site)
-        if readers is not None:
-            for value in readers.outputs:
-                graph.replace(value, readers)
-            groups[site] = readers
-    return groups
+        site.readers = _readers(graph, site)
+        if site.readers is not None:
+            for value in (*site.gives, *site.readers.outputs):
+                graph.replace(value, site)
 
 
 def _readers(graph: Graph, site: Site) -> Readers | None:
-    forms, products = _forms(site), products_reading(site)
+    products = products_reading(site)
+    if not products or any(node.outputs[0].replacement for node in products):
+        return None
     if site.steps[-1:] == ["shortcut"]:  # the shortcut would have to be kept in y's place
         return None
-    if not products or any(_is_kept_otherwise(form) for form in forms):
-        return None
-    weights = [each for node in products for each in node.operands if each not in forms]
-    if len(weights) != len(products):  # y is multiplied by itself
-        return None
-    outputs = [node.outputs[0] for node in products]
-    if any(each.replacement for each in outputs) or graph.reaches(weights, outputs):
-        return None
 
-    nodes = set(products)
-    for product in products:
-        (form,) = (each for each in product.operands if each in forms)
-        while form is not site.y and form.node is not None:
-            nodes.add(form.node)
-            form = form.operands[0]
-    return Readers(site, sorted(nodes, key=lambda node: node.index), weights)
-
-
-def _forms(site: Site) -> list[Value]:
-    """y, and its reshapes and casts."""
-    forms = [site.y]
-    for form in forms:
-        forms += [node.outputs[0] for node in reading_nodes(form) if _is_form_of_operand(node)]
-    return forms
-
-
-def _is_kept_otherwise(form: Value) -> bool:
-    """Whether a reader that is no product may keep it. The program's caller may."""
-    for reader in form.readers:
-        if isinstance(reader, Node):
-            lets_go = reader.name in (*PRODUCTS, *_LINEAR) or _is_form_of_operand(reader)
+    made = _made_from_y(site)
+    nodes, operands = set(products), {}
+    waiting = [each for node in products for each in node.operands]
+    for value in waiting:
+        if value is site.y:
+            continue
+        if value.node and (value in made or value.operation == BROADCAST):
+            nodes.add(value.node)
+            waiting += [each for each in value.operands if each not in waiting]
         else:
-            lets_go = isinstance(reader, Site) and _only_adds(reader, form)
-        if not lets_go:
-            return True
-    return False
+            operands[value] = None
+
+    for value in made:
+        if value is site.y or value.node in nodes:
+            for reader in value.readers:
+                if reader not in nodes and not _lets_go(reader, value, site):
+                    return None
+    readers = Readers(sorted(nodes, key=lambda node: node.index), list(operands))
+    return None if graph.reaches(operands, {*site.gives, *readers.outputs}) else readers
 
 
-def _is_form_of_operand(node: Node) -> bool:
-    """Whether its one result holds the elements of its one operand."""
-    if len(node.outputs) != 1 or len(node.operands) != 1:
-        return False
+def _made_from_y(site: Site) -> list[Value]:
+    """y, and what can be made from it in the same pass."""
+    made = [site.y]
+    for value in made:
+        for node in reading_nodes(value):
+            is_new = len(node.outputs) == 1 and node.outputs[0] not in made
+            if is_new and len(made) < _MOST_VALUES and _is_cheap(node, made):
+                made.append(node.outputs[0])
+    return made
+
+
+def _is_cheap(node: Node, made: list[Value]) -> bool:
     result = node.outputs[0]
-    moves = result.operation in ("transpose", "pvary", "reshard", "sharding_constraint")
-    return moves or result.is_reshaped or result.is_cast
+    if _is_rearranged(result):
+        return True
+    inside = [each for body in programs.bodies(node.equation) for each in programs.walk(body)]
+    names = {each.primitive.name for each in inside} - {"jit", BROADCAST, "pvary"}
+    is_activation = result.operation == "custom_jvp_call" and names <= _ELEMENTWISE
+    if not (result.operation in _ELEMENTWISE or is_activation) or result.size != made[0].size:
+        return False
+    return all(each in made or _is_small(each, result) for each in node.operands)
+
+
+def _is_rearranged(value: Value) -> bool:
+    return value.operation in _MOVING or value.is_reshaped or value.is_cast
+
+
+def _is_small(operand: Value, result: Value) -> bool:
+    """Whether keeping it costs little. Dropout's mask is kept in any case."""
+    while operand.operation == BROADCAST:
+        operand = operand.operands[0]
+    return operand.size < result.size or operand.dtype == bool
+
+
+def _lets_go(reader: object, value: Value, site: Site) -> bool:
+    """Whether another reader leaves nothing kept. The program's caller may keep anything."""
+    source = value
+    while source is not site.y and _is_rearranged(source):
+        source = source.operands[0]
+    if source is not site.y:  # it would be computed twice, and the other copy would keep y
+        return False
+    if isinstance(reader, Site):
+        return _only_adds(reader, value)
+    if not isinstance(reader, Node) or len(reader.outputs) != 1:
+        return False
+    result = reader.outputs[0]
+    if _is_rearranged(result):
+        return all(_lets_go(each, result, site) for each in result.readers)
+    return reader.name in _LINEAR
 
 
 def _only_adds(site: Site, value: Value) -> bool:

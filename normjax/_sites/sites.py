@@ -11,7 +11,7 @@ from normjax._problem.operands import Moments, Operands, Results, set_shape
 from normjax._problem.problems import Norm
 from normjax._sites import alignments
 from normjax._sites.alignments import Alignment, Shape
-from normjax._sites.graph import Node, Value
+from normjax._sites.graph import BROADCAST, PRODUCTS, Node, Value, before
 from normjax._sites.polynomials import Polynomial, symbol
 from normjax._sites.probing import Cause
 from normjax._sites.variances import Weighting
@@ -42,6 +42,27 @@ class Padding(NamedTuple):
     weighting: Weighting | None = None
 
 
+class Readers(NamedTuple):
+    """The products that read a site's y, with the operations on the way, if y is to be remade."""
+
+    nodes: list[Node]  # in order
+    operands: list[Value]  # all that they read besides y
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [node.outputs[0] for node in self.nodes if node.name in PRODUCTS]
+
+    @property
+    def bytes_kept(self) -> int:
+        """The size of the arrays that the products read from the norm, and would keep."""
+        sizes = {}
+        for value in (each for output in self.outputs for each in output.operands):
+            value = before(value, lambda each: each.is_reshaped and each.node in self.nodes)
+            if value not in self.operands and value.operation != BROADCAST:
+                sizes[value] = value.size * value.dtype.itemsize
+        return sum(sizes.values())
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Site:
     node: Node  # the root, or normjax's own call
@@ -54,6 +75,7 @@ class Site:
     statistics: Mapping[Value, Given] = dataclasses.field(default_factory=dict)
     implementation: str | None = None
     padding: Padding | None = None
+    readers: Readers | None = None
 
     @property
     def hand_written(self) -> bool:
@@ -65,7 +87,7 @@ class Site:
 
     @property
     def inputs(self) -> list[Value]:
-        found = []
+        found = [] if self.readers is None else list(self.readers.operands)
         for polynomial in jax.tree.leaves(self.operands):
             found += [each.value for each in polynomial.symbols]
         return sorted(found, key=lambda value: value.index)

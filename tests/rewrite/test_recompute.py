@@ -46,6 +46,11 @@ def simple(x, w, k):
     return nn.silu(layer(x, (0, 1)) * w) @ k
 
 
+def unfused_activations(x, w, k):
+    y = nn.gelu(rms(x + x**2), approximate=False) * (1 + w)
+    return jnp.where(X > 0, nn.leaky_relu(y) / 0.9, 0) @ k
+
+
 def scanned(x, w, k):
     return lax.scan(lambda x, k: (simple(x, w, k), None), x, jnp.stack([k, k.T]))[0]
 
@@ -90,7 +95,7 @@ def gradients(loss):
 BLOCKS = [several_readers, own_norm, convolution, padded, frozen_weight, scanned, on_devices]
 
 
-@pytest.mark.parametrize("block", [*BLOCKS, with_columns_on_devices])
+@pytest.mark.parametrize("block", [*BLOCKS, unfused_activations, with_columns_on_devices])
 def test_the_gradients_are_the_same_and_less_is_kept(block):
     loss = loss_of(block)
     assert_close(*both(gradients, loss, X, W, K), 3e-5)
@@ -134,6 +139,17 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_under(name):
     assert_close(*both(TRANSFORMS[name], loss_of(simple), X, W, K), 1e-4)
+
+
+def test_under_a_vmap_that_pools_and_with_only_the_products_trained():
+    def one(x, w, k):
+        return jnp.sin((x * lax.rsqrt(lax.pmean((x * x).mean(0), "batch") + 1e-3)) @ k).sum()
+
+    def pooled(loss):
+        total = jax.vmap(loss, (0, None, None), axis_name="batch")
+        return lambda *args: [jax.grad(lambda *a: total(*a).sum(), i)(*args) for i in (0, 2)]
+
+    assert_close(*both(pooled, one, X, W, K), 3e-5)
 
 
 def test_outside_jit_and_under_explicit_sharding():
