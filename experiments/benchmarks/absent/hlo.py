@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 _COMPUTATION = re.compile(r"^(ENTRY|%\S+) [^\n]*\{\n(.*?)^\}$", re.M | re.S)
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?(%\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)$", re.M)
-_NAME = re.compile(r"%[\w.-]+")
+_NAME = re.compile(r"%[\w.-]+(?:#\d+)?")  # `%name#1` is the second array of a tuple
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\](\{.*?\})?")
 _COLLECTIVE = re.compile(
     r"(all-reduce|all-gather|all-to-all|reduce-scatter|collective-\w+)(-start)?"
@@ -52,7 +52,11 @@ class Program:
     def kernels(self, computation: str = "ENTRY") -> Iterator[Kernel]:
         """Each kernel that runs, so those of a loop come once for each trip."""
         body = _synchronous(self._computations[computation])
-        types = {each.name: each.type for each in body}
+        types = {}
+        for each in body:
+            types[each.name] = each.type
+            for position, array in enumerate(_ARRAY.finditer(each.type)):
+                types[f"{each.name}#{position}"] = array[0]
         for each in body:
             if each.op == "conditional":
                 raise ValueError(f"What a conditional costs depends on the data: {each.name}.")
