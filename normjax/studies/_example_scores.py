@@ -5,7 +5,7 @@ import json
 import zipfile
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,7 +33,7 @@ def _path(folder: RunFolder, trial: Trial) -> Path:
 
 
 def write(folder: RunFolder, trial: Trial, scores: ExampleScores) -> None:
-    arrays = scores._asdict() | {"baseline": json.dumps(scores.baseline)}
+    arrays: dict[str, Any] = scores._asdict() | {"baseline": json.dumps(scores.baseline)}
     if scores.groups is None:
         del arrays["groups"]
     file = io.BytesIO()

@@ -41,8 +41,7 @@ def new_folder(path: Path, numbered: bool) -> Path:
         with contextlib.suppress(FileExistsError):
             candidate.mkdir()
             return candidate
-    hint = " To resume the run in it, give the folder in place of a config."
-    raise StudyError(
-        f"{path} exists, and is never overwritten. Name a new folder."
-        + hint * (path / "run.json").exists()
-    )
+    message = f"{path} exists, and is never overwritten. Name a new folder."
+    if (path / "run.json").exists():
+        message += " To resume the run in it, give the folder in place of a config."
+    raise StudyError(message)

@@ -23,7 +23,8 @@ _NORMS_OF_KEY = {
 
 def check_fit(config: schema.Config, data: Dataset) -> None:
     model, train = config.model, config.train
-    if (largest := max(train.batch_size)) > data.train.size:
+    largest = max(train.batch_size)
+    if largest > data.train.size:
         raise StudyError(
             f"train.batch_size must be at most the {data.train.size} training examples, "
             f"got {largest}."
@@ -47,33 +48,36 @@ def _weights(model: schema.ModelConfig, data: Dataset) -> int:
     shape = data.input_shape
     match model:
         case schema.MlpModel():
-            return sum(
-                map(math.prod, itertools.pairwise((math.prod(shape), *model.widths, data.outputs)))
-            )
+            widths = (math.prod(shape), *model.widths, data.outputs)
+            return sum(before * after for before, after in itertools.pairwise(widths))
         case schema.ConvNetModel():
             channels = (math.prod(shape[2:]), *model.widths)
-            return (
-                9 * sum(map(math.prod, itertools.pairwise(channels))) + channels[-1] * data.outputs
-            )
+            kernels = sum(3 * 3 * before * after for before, after in itertools.pairwise(channels))
+            return kernels + channels[-1] * data.outputs
         case schema.TransformerModel():
-            return model.width * (12 * model.width * model.depth + 2 * data.outputs + shape[0])
+            layer = 12 * model.width**2  # 4 squares in attention, and 8 in the feed-forward net
+            embeddings_and_head = model.width * (2 * data.outputs + shape[0])
+            return model.depth * layer + embeddings_and_head
     return 0
 
 
 def notices(config: Sweep) -> Iterator[str]:
     for key in sorted(config.axes.keys() & _NORMS_OF_KEY.keys()):
-        if others := [norm for norm in config.model.norm if norm not in _NORMS_OF_KEY[key]]:
+        others = [norm for norm in config.model.norm if norm not in _NORMS_OF_KEY[key]]
+        if others:
             yield f"{key} does not affect the norms {others}, so their trials repeat each other."
     if any(v.train.extended_from and v.train.schedule != "constant" for v in config.variants):
         yield (
             "This run was extended. Where it had ended, the learning rate rises again to that of a "
             "schedule of the new length, so it differs from a run started at that length."
         )
-    kinds, norms = {each.model.kind for each in config.variants}, set(config.model.norm)
+    kinds = {each.model.kind for each in config.variants}
+    norms = set(config.model.norm)
     if "mlp" in kinds and 1 in config.train.batch_size and "batch" in norms:
         yield "With train.batch_size = 1, an MLP's batch norm gives its bias whatever the input."
     ours = any(each.model.library == "normjax" for each in config.variants) and norms != {"none"}
-    if ours and jax.default_backend() == "cpu" and (reason := registry.availability()["cpu"]):
+    reason = registry.availability()["cpu"]
+    if ours and reason and jax.default_backend() == "cpu":
         yield (
             f"The norms will run on XLA, not on the CPU kernels, because {reason}. With normjax "
             "installed by pip, `normjax train` uses the kernels that were built then."

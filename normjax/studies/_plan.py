@@ -19,7 +19,9 @@ class Stop(NamedTuple):
 
 
 def _steps(length: float, train: Train, batch_size: int, examples: int) -> int:
-    return max(1, round(length * (1 if train.steps else examples // batch_size)))
+    """`length` is in steps or in epochs, as the config's is."""
+    steps_in_a_unit = 1 if train.steps else examples // batch_size
+    return max(1, round(length * steps_in_a_unit))
 
 
 def total_steps(train: Train, batch_size: int, examples: int) -> int:
@@ -33,7 +35,8 @@ def stops(train: Train, batch_size: int, examples: int) -> Iterator[Stop]:
         end = _steps(length, train, batch_size, examples)
         count = min(end, train.evaluations)
         for index in range(1, count + 1):
-            if (step := end * index // count) > reached:
+            step = end * index // count
+            if step > reached:
                 yield Stop(step, end)
         reached = end
 

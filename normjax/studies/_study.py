@@ -41,6 +41,8 @@ def run_study(
     files.update(plots.draw(config, settings))
     for name, content in files.items():
         folder.write(name, content)
+    if "differences.csv" not in files:  # An extended run may have lost its rivals to divergence.
+        (folder.path / "differences.csv").unlink(missing_ok=True)
 
 
 class _Learners:

@@ -63,11 +63,12 @@ def _describe(fault: ErrorDetails) -> str:
 def _suggest(key: str, owner: type[Section]) -> str:
     known = list(owner.model_fields)
     nearest = difflib.get_close_matches(key.lower()[:100], known, n=1, cutoff=0)[0]
-    homes = ["[train]"] * (key in Train.model_fields) + [
-        f'[{section}] of kind "{kind}"'
-        for section, kinds in _KINDS.items()
-        for kind, cls in kinds.items()
-        if key in cls.model_fields
-    ]
+    homes = ["[train]"] if key in Train.model_fields else []
+    for section, kinds in _KINDS.items():
+        having = [kind for kind, cls in kinds.items() if key in cls.model_fields]
+        if len(having) == len(kinds):
+            homes.append(f"[{section}]")
+        else:
+            homes += [f'[{section}] of kind "{kind}"' for kind in having]
     elsewhere = f" ({key!r} is a key of {' and '.join(homes)}.)" if homes else ""
     return f"The nearest known key is {nearest!r}.{elsewhere}"

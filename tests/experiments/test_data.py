@@ -95,7 +95,7 @@ def test_a_table_may_have_no_header(read):
     assert read(content, **keys).labels.tolist() == ["oak", "élm", "oak"]
     assert read(content.replace(",", ";"), delimiter=";", **keys).inputs[0].tolist() == [1.5, -20]
     with pytest.raises(StudyError, match=r"Set data\.delimiter"):
-        read(content.replace(",", ";"), **keys)
+        read(content.replace(",", ";").replace(".", ","), header=False, label=1)
     with pytest.raises(StudyError, match=r"data.label names '0', but the columns are \['1', "):
         read(content, header=False, label=0)
 

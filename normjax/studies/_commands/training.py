@@ -17,6 +17,7 @@ from normjax.studies._config_file import find_config, load_config
 from normjax.studies._data import Datasets, describe_all, load_folds
 from normjax.studies._errors import StudyError, read_text
 from normjax.studies._extension import extend
+from normjax.studies._report.text import counted
 from normjax.studies._run_folder import RunFolder, current_versions
 from normjax.studies._sweep import Sweep
 
@@ -110,11 +111,10 @@ def _changes(old: RunFolder, config: Sweep, has_settings: bool) -> Iterator[str]
 
 def _announce(config: Sweep, data: Datasets, changes: list[str], in_full: bool) -> list[str]:
     """Prints what is about to be trained, and returns the notices among that."""
-    count = len(config.trials())
-    print(f"{config.title}: {count} trial{'s' * (count > 1)}")
+    print(f"{config.title}: {counted(len(config.trials()), 'trial')}")
     for line in describe_all(data):
         print(f"Data: {line}")
-    of_data = []
+    of_data: list[str] = []
     for dataset in data.values():
         if not dataset.fold:  # The other folds' notices would be nearly the same.
             of_data += dataset.notices

@@ -95,10 +95,12 @@ def _header_from_keys(content: bytes, data: CsvData) -> Header:
     delimiter = data.delimiter or ","
     rows = _first_rows(content, delimiter)
     width = max((len(cells) for _, cells in rows), default=0)
-    if width < 2:
+    # Commas are only the default. In `4,7;1,5` they would cut the numbers in two.
+    has_other_marks = any(mark in _start(content) for mark in _DELIMITERS.replace(",", ""))
+    if width < 2 or (has_other_marks and not data.delimiter):
         raise StudyError(
-            f"split at {delimiter!r}, it has no two columns. Set data.delimiter. The file starts "
-            f"with {_start(content)!r}."
+            f"its columns may not be split at {delimiter!r}, as the file starts with "
+            f"{_start(content)!r}. Set data.delimiter."
         )
     if len(data.names) > width:
         raise StudyError(f"data.names has {len(data.names)} names, for {width} columns.")

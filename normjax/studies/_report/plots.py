@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from normjax.studies._record import Record
 from normjax.studies._report.drawing import MOST_PANELS, SCORES, band, history, panels, png, score
@@ -172,6 +172,9 @@ def _monitor(config: Sweep, settings: list[Setting]) -> Figure:
                 line: dict[str, Any] = {"color": f"C{index % 10}", "label": norm}
                 history(axes, setting.records[:1], f"monitor/{field}/{norm}", start=0, **line)
             axes.set(ylabel=label, yscale="log")
+            # The default labels are formulas, which `png` turns off.
+            axes.yaxis.set_major_formatter(LogFormatter())
+            axes.yaxis.set_minor_formatter(LogFormatter())
         row[0].set_title(setting.name, fontsize="medium", wrap=True)
         if len(norms) <= 10:  # More would share colours.
             row[0].legend(fontsize="small")

@@ -41,7 +41,8 @@ def judge(settings: Sequence[Setting]) -> Verdict:
             fingerprint = next(iter(setting.scores.values())).fingerprint
             by_data.setdefault((fingerprint, scores.metric), {})[setting] = scores
 
-    paragraphs, rows = [], []
+    paragraphs = []
+    rows: list[dict[str, Any]] = []
     pairs = count_pairs([list(rivals.values()) for rivals in by_data.values()])
     for rivals in by_data.values():
         if len(rivals) > 1:

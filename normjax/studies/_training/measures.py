@@ -68,7 +68,7 @@ def final_scores(learner: Learner, variables: Variables, data: Dataset, step: in
         metric, values = "accuracy", scores["accuracy"]
     values = values.reshape(data.test.size, -1).mean(axis=1, dtype=np.float64)
 
-    baseline = {}
+    baseline: dict[str, float] = {}
     for split, examples in (("validation", data.validation), ("test", data.test)):
         means = summarize(baseline_scores(examples.labels, data), examples.labels, data)
         baseline |= {f"{split}_{name}": value for name, value in means.items()}
