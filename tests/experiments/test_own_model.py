@@ -188,7 +188,8 @@ def test_a_linen_model_is_trained_diagnosed_and_recalibrated(tmp_path):
         "train.weight_decay=0.01",
         "train.measure=[recalibrated, monitor]",
     ]
-    assert main([*prepare(tmp_path, LINEN_NET), *(f"--set={key}" for key in keys)]) == 0
+    net = LINEN_NET.replace("width))(x)", "width))(10 * x + 10)")  # far from mean 0 and variance 1
+    assert main([*prepare(tmp_path, net), *(f"--set={key}" for key in keys)]) == 0
     run, data, (row,) = trained(tmp_path / "run")
     model = load_model(run, run.config.trials()[0], data)
     outputs = jax.jit(lambda v: model.module.apply(v, data.test.inputs, False))(model.variables)
