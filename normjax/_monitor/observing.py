@@ -14,7 +14,7 @@ from normjax._calls.tracing import Traced, trace
 from normjax._jax import control, equations
 from normjax._jax.programs import Equation, Program
 from normjax._monitor import gradients, names, running, watching
-from normjax._monitor.fields import NormSite, Reading
+from normjax._monitor.fields import SIZES, NormSite, Reading
 from normjax._monitor.gradients import Probes
 from normjax._monitor.places import Loop, Place
 from normjax._monitor.plans import Body, Entry, Planner, Watch, detach
@@ -156,11 +156,10 @@ def _reading(record: Record, gradient: Size | None) -> Reading:
         return pooled(size) if size.max.shape[-1] > 1 else Size(*(each[..., 0] for each in size))
 
     measures: watching.Measures = record.values
-    variances = (measures.variance_max, measures.variance_error)
-    return Reading(
-        *whole(measures.input),
-        *whole(measures.output),
-        *(whole(gradient) if gradient else (None, None)),
-        *jax.tree.map(functools.partial(largest, axis=-1), variances),
-        record.calls.max(-1),
-    )
+    calls = record.calls.max(-1)
+    sizes: list[Any] = [*whole(measures.input), *whole(measures.output), None, None]
+    if gradient:  # an array has one even if the branch with its norm was not taken
+        sizes[-2:] = (jnp.where(calls > 0, each, 0) for each in whole(gradient))
+    variances = {"variance_max": measures.variance_max, "variance_error": measures.variance_error}
+    worst = jax.tree.map(functools.partial(largest, axis=-1), variances)
+    return Reading(**dict(zip(SIZES, sizes, strict=True)), **worst, calls=calls)

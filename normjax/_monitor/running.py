@@ -47,7 +47,7 @@ def _key(trail: Trail) -> tuple[int, ...]:
 
 
 class _Run:
-    """A graph opens plain `jit` calls and merges twins, so this follows the program itself."""
+    """Follows the program itself, since its graph has opened `jit` calls and merged twins."""
 
     def __init__(self, plan: Plan, probes: Probes) -> None:
         self._plan, self._probes = plan, probes
@@ -63,7 +63,11 @@ class _Run:
         nodes += [*plan.inner, *(tap.reader for tap in plan.taps.values() if tap.reader)]
         nodes += plan.detached
         self._nodes = {_key(node.trail): node for node in nodes}
-        self._opened = {key[:depth] for key in self._nodes for depth in range(1, len(key))}
+        # A model may compute its norm's input twice, and the gradient is then the sum of both.
+        with_tap = {tap.value for tap in plan.taps.values()}
+        self._twins = {_key(trail): v for trail, v in plan.graph.twins if v in with_tap}
+        keys = (*self._nodes, *self._twins)
+        self._opened = {key[:depth] for key in keys for depth in range(1, len(key))}
         self._constants: dict[int, Array] = {}
 
     def run(self, inputs: Sequence[Array]) -> Outcome:
@@ -84,9 +88,10 @@ class _Run:
         return self._constants.get(id(array), array)
 
     def _keep(self, value: Value, array: Array) -> Array:
+        array = self._tapped(array, value, None)
         if value in self._wanted:
             self._arrays[value] = array
-        return self._tapped(array, value, None)
+        return array
 
     def _tapped(self, array: Array, value: Value, reader: Node | None) -> Array:
         return functools.reduce(tapped, self._taps.get((value, reader), ()), array)
@@ -99,6 +104,8 @@ class _Run:
         trail = (*calls, equation)
         if _key(trail) in self._opened:
             return self._interpret(equation.params["jaxpr"], inputs, trail)
+        if _key(trail) in self._twins:
+            return [self._arrays[self._twins[_key(trail)]]]
         node = self._nodes.get(_key(trail))
         with equations.as_at(trail):
             if node is None:
@@ -186,8 +193,9 @@ def _scan(equation: Equation, plans: list[Plan], inputs: list[Array], probes: Pr
 
     options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
     stacks = (rest[carry_count:], _probes_in(plans[0], probes))
-    carry, (stacked, records) = lax.scan(step, rest[:carry_count], stacks, **options)
-    return [*carry, *stacked], records
+    stacked: Outcome
+    carry, stacked = lax.scan(step, rest[:carry_count], stacks, **options)
+    return [*carry, *stacked[0]], stacked[1]
 
 
 def _while(equation: Equation, plans: list[Plan], inputs: list[Array], probes: Probes) -> Outcome:

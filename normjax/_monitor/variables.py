@@ -41,13 +41,14 @@ class Variables:
     def merged(self, arrays: Sequence[jax.Array], rest: Sequence[Any]) -> list[Any]:
         """The arguments, with these arrays."""
         args = list(rest)
-        for position, tree in zip(self._positions, self._structure.unflatten(arrays), strict=True):
+        trees = jax.tree.unflatten(self._structure, arrays)
+        for position, tree in zip(self._positions, trees, strict=True):
             args[position] = jax.tree.map(_joined, args[position], tree, is_leaf=_is_whole_or_none)
         return args
 
     def shaped(self, gradients: Sequence[jax.Array]) -> Any:
         """The arrays' gradients, as the caller expects them."""
-        trees = self._structure.unflatten(gradients)
+        trees = jax.tree.unflatten(self._structure, gradients)
         return tuple(trees) if self._is_several else trees[0]
 
     def _checked(self, path: KeyPath, leaf: Any) -> jax.Array:

@@ -52,7 +52,7 @@ def _watch(body: Body, found: norms.FoundNorm) -> Watch:
         Label(clues, dtypes, hand_written=not norms.is_own_call(found.node.equation)),
         found.node,
         values,
-        lambda *values: _measure(settings, *structure.unflatten(values)),
+        lambda *values: _measure(settings, *jax.tree.unflatten(structure, values)),
         Tap(found.first_term, found.node) if found.first_term else Tap(earliest_form(found.x)),
         accumulate=functools.partial(jax.tree.map, jnp.maximum),
         is_final=_is_at_fault,

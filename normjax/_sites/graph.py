@@ -130,6 +130,8 @@ class Graph:
         self.positions = {value: position for position, value in enumerate(self.inputs)}
         self.given: dict[Value, Any] = {}  # literals and constants
         self.nodes: list[Node] = []
+        # The equations that only repeat a node, and so have none, each with that node's output.
+        self.twins: list[tuple[tuple[Equation, ...], Value]] = []
         self._last_effect: Value | None = None
         self._shared: dict[Any, list[Value]] = {}
         self._spans: list[tuple[int, int]] = []  # of replacements, which may read later values
@@ -153,6 +155,7 @@ class Graph:
             axes = [equation.params.get(key) for key in ("broadcast_dimensions", "dimensions")]
             key = (name, equation.outvars[0].aval, *map(_identity, inputs), *axes)
             if (twin := self._shared.setdefault(key, node.outputs)) is not node.outputs:
+                self.twins.append((trail, twin[0]))
                 return twin
         constant = constants.of_result(equation, [each.constant for each in inputs])
         node.outputs += [Value(each.aval, node, constant) for each in equation.outvars]

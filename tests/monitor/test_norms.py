@@ -157,6 +157,14 @@ def test_a_nan_outside_normjaxs_mask_is_no_fault(mode):
     assert readings.report().ok
 
 
+def test_an_input_that_is_computed_twice():
+    def loss(x, update):
+        return jnp.sum((x + update) * jnp.sin(rms_norm(x + update)))
+
+    (_, gradient), readings = jax.jit(normjax.monitor_grad(loss))(X, X**2)
+    assert_reads(only(readings), gradient=gradient)
+
+
 def test_a_difference_is_the_input_of_an_rms_norm():
     for norm in (rms_norm, HAND_WRITTEN["floor"]):
         _, readings = normjax.monitor(lambda a, b, norm=norm: norm(a - b))(X, X**2)

@@ -217,12 +217,12 @@ def test_a_whole_training_step_has_only_the_models_norms():
 
 def test_a_branch_that_is_not_taken():
     def loss(x, which):
-        return lax.switch(which, [rms_norm, lambda x: normjax.layer_norm(x * jnp.nan)], x)[0, 0]
+        return lax.switch(which, [rms_norm, lambda x: normjax.layer_norm(x) * jnp.nan], x)[0, 0]
 
     _, readings = jax.jit(normjax.monitor_grad(loss))(X, 0)
     taken, other = readings.values()
     assert_reads(taken, input=X)
-    assert (taken.calls, other.calls, other.input_max) == (1, 0, 0)
+    assert (taken.calls, other.calls, other.input_max, other.gradient_max) == (1, 0, 0, 0)
     assert readings.report().ok and len(readings.scalars()) == 6
 
 
