@@ -50,14 +50,15 @@ def weight_decay_mask(
         A function from the model's parameters, or any part of them under the same paths, to a tree
         of the same structure with `True` where weight decay applies.
 
-    >>> import normjax.nnx, normjax.optim, optax
-    >>> from flax import nnx
-    >>> rngs = nnx.Rngs(0)
-    >>> model = nnx.Sequential(nnx.Linear(2, 3, rngs=rngs), normjax.nnx.RMSNorm(3, rngs=rngs))
-    >>> mask = normjax.optim.weight_decay_mask(model)
-    >>> optimizer = nnx.Optimizer(model, optax.adamw(1e-3, mask=mask), wrt=nnx.Param)
-    >>> mask(nnx.to_pure_dict(nnx.state(model, nnx.Param)))
-    {'layers': {0: {'bias': True, 'kernel': True}, 1: {'scale': False}}}
+    Example:
+        >>> import normjax.nnx, normjax.optim, optax
+        >>> from flax import nnx
+        >>> rngs = nnx.Rngs(0)
+        >>> model = nnx.Sequential(nnx.Linear(2, 3, rngs=rngs), normjax.nnx.RMSNorm(3, rngs=rngs))
+        >>> mask = normjax.optim.weight_decay_mask(model)
+        >>> optimizer = nnx.Optimizer(model, optax.adamw(1e-3, mask=mask), wrt=nnx.Param)
+        >>> mask(nnx.to_pure_dict(nnx.state(model, nnx.Param)))
+        {'layers': {0: {'bias': True, 'kernel': True}, 1: {'scale': False}}}
     """
     has_example = bool(example_args or example_kwargs)
     others: dict[Path, bool] = {}

@@ -32,11 +32,11 @@ class Steps(TypedDict, total=False):
     gate: arguments.Values | None
 
 
-def as_array(x: Any) -> Any:
+def as_array(x: arguments.Values) -> Any:
     return x if isinstance(x, jax.Array | np.ndarray) else jnp.asarray(x)
 
 
-def result_dtype(dtype: Any, *arrays: Param) -> np.dtype:
+def result_dtype(dtype: arguments.DType | None, *arrays: Param) -> np.dtype:
     """Flax's rule for the dtype of a layer's result, worked out without touching the arrays."""
     if dtype is None:
         given = [array for array in arrays if array is not None]
@@ -57,7 +57,7 @@ def call_standardize(
     scale: Param,
     bias: Param,
     *,
-    mask: Any,
+    mask: arguments.Values | None,
     residual: jax.Array | None,
     steps: Steps,
 ) -> Any:
@@ -86,7 +86,7 @@ def call_batch_norm(
     *,
     axes: tuple[int, ...],
     dtype: np.dtype,
-    mask: Any,
+    mask: arguments.Values | None,
     use_running_average: bool,
     frozen: bool,
     steps: Steps,
@@ -172,7 +172,12 @@ def _measured(x: jax.Array, options: Any, steps: Steps) -> jax.Array:
 
 
 def _common(
-    layer: Any, options: Any, mask: Any, dtype: np.dtype, axis_name: Any, steps: Steps
+    layer: Any,
+    options: Any,
+    mask: arguments.Values | None,
+    dtype: np.dtype,
+    axis_name: arguments.AxisName | None,
+    steps: Steps,
 ) -> dict[str, Any]:
     return {
         "epsilon": layer.epsilon,

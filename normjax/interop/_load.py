@@ -116,7 +116,8 @@ def _account(
     """The keys that are loaded, missing and unused."""
     # A shared variable needs only one of its names.
     served = {source.variable.key for source in sources if not source.missing}
-    loaded, missing = [], []
+    loaded: list[str] = []
+    missing: list[str] = []
     for source in sources:
         if source.variable.key not in served:
             missing += source.missing

@@ -114,9 +114,14 @@ def name_parts(view: ModelView, naming: Naming, keys: Collection[str] = ()) -> l
     parts, renaming = _parts(view, as_stored), Renaming(naming.rename, keeps_wrappers=as_stored)
     stacks = _stacks(parts, naming.stacked, renaming, set(keys))
     renaming.forget_matches()  # those were only trials
+    for wrapper in wrappers:
+        # Programs for earlier releases name these in `rename`, as they were tensors of their own.
+        for variable in _wrappers_variables(wrapper):
+            renaming.accept_entries_for(dotted(variable.path))
     _check_patterns(naming.per_layer or {}, parts)
 
-    named, all_paths = [], []
+    named = []
+    all_paths: list[str] = []
     for part in parts:
         members = _members(part, stacks)
         all_paths += members.values()

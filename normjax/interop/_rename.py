@@ -122,6 +122,10 @@ class Renaming:
         name = parent.child(self._spelled(target))
         return name._replace(piece=rule.piece, pieces=rule.pieces) if rule.pieces > 1 else name
 
+    def accept_entries_for(self, path: str) -> None:
+        """Lets a mapping name something in the model that needs no name."""
+        self._by_rules([self._spelled(path)])
+
     def forget_matches(self) -> None:
         self._used.clear()
 

@@ -20,7 +20,7 @@ def tvm_batch_norm(
     training: bool | None = None,
     momentum: float | jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """`normjax.batch_norm`, called as TVM's `topi.nn.batch_norm` is.
+    """Computes `normjax.batch_norm` from the arguments of TVM's `topi.nn.batch_norm`.
 
     `y = (x - mean) / sqrt(var + epsilon) * gamma + beta`. Training uses the batch's mean and biased
     variance, and returns `(1 - momentum) * moving + momentum * batch`. Unlike in TVM, a negative
@@ -38,11 +38,12 @@ def tvm_batch_norm(
     Returns:
         y, the moving mean and the moving variance.
 
-    >>> import numpy as np
-    >>> from normjax.interop import tvm_batch_norm
-    >>> y, mean, var = tvm_batch_norm([[1.0], [5.0]], [1.0], [0.0], [0.0], [1.0], training=True)
-    >>> print(np.array(y.ravel()).round(2), np.array(mean).round(2), np.array(var).round(2))
-    [-1.  1.] [0.3] [1.3]
+    Example:
+        >>> import numpy as np
+        >>> from normjax.interop import tvm_batch_norm
+        >>> y, mean, var = tvm_batch_norm([[1.0], [5.0]], [1.0], [0.0], [0.0], [1.0], training=True)
+        >>> print(np.array(y.ravel()).round(2), np.array(mean).round(2), np.array(var).round(2))
+        [-1.  1.] [0.3] [1.3]
     """
     weight = arguments.number(
         "momentum",

@@ -18,7 +18,7 @@ from normjax.linen._weights import BAKED, BAKING
 def bake_weights(
     model: Model, variables: Mapping[str, Any], *example_args: Any, **kwargs: Any
 ) -> tuple[Model, Mapping[str, Any]]:
-    """A module and variables for inference, with weight and spectral norms applied once.
+    """Gives a module and variables for inference, with weight and spectral norms applied once.
 
     The wrapped layers' parameters are the normalized ones. In place of its own variables each
     wrapper has a mark, under which it only passes calls on. Flax's own wrappers work too, since the
@@ -30,14 +30,15 @@ def bake_weights(
         *example_args, **kwargs: what `apply` takes for inference, after the variables. Wrappers
             that this call does not reach stay as they are.
 
-    >>> import jax, jax.numpy as jnp, normjax.linen
-    >>> from flax import linen as nn
-    >>> layer, x = normjax.linen.WeightNorm(nn.Dense(1)), jnp.eye(2)
-    >>> variables = layer.init(jax.random.key(0), x)
-    >>> variables["params"]["layer_instance"]["kernel"] = jnp.array([[3.0], [4.0]])
-    >>> layer, baked = normjax.linen.bake_weights(layer, variables, x)
-    >>> print(baked["params"]["layer_instance"]["kernel"].ravel().round(3))
-    [0.6 0.8]
+    Example:
+        >>> import jax, jax.numpy as jnp, normjax.linen
+        >>> from flax import linen as nn
+        >>> layer, x = normjax.linen.WeightNorm(nn.Dense(1)), jnp.eye(2)
+        >>> variables = layer.init(jax.random.key(0), x)
+        >>> variables["params"]["layer_instance"]["kernel"] = jnp.array([[3.0], [4.0]])
+        >>> layer, baked = normjax.linen.bake_weights(layer, variables, x)
+        >>> print(baked["params"]["layer_instance"]["kernel"].ravel().round(3))
+        [0.6 0.8]
     """
     model = converted(model)
 

@@ -28,7 +28,7 @@ from normjax._layers.forms import (
     sizes,
 )
 from normjax._layers.pooling import BatchState
-from normjax._ops.arguments import promoted
+from normjax._ops.arguments import Values, promoted
 from normjax._ops.moving import MovingStats
 from normjax._problem.operands import statistics_dtype
 
@@ -42,10 +42,10 @@ UPDATES = "updates"
 def batch_norm(
     layer: Any,
     options: Any,
-    x: Any,
+    x: Values,
     use_running_average: bool | None = None,
     *,
-    mask: Any = None,
+    mask: Values | None = None,
     **steps: Unpack[Steps],
 ) -> jax.Array:
     use_running_average = nn.merge_param(
@@ -90,9 +90,9 @@ def batch_norm(
 def layer_norm(
     layer: Any,
     options: Any,
-    x: Any,
+    x: Values,
     *,
-    mask: Any = None,
+    mask: Values | None = None,
     residual: jax.Array | None = None,
     **steps: Unpack[Steps],
 ) -> Any:
@@ -104,7 +104,7 @@ def layer_norm(
 
 
 def group_norm(
-    layer: Any, options: Any, x: Any, *, mask: Any = None, **steps: Unpack[Steps]
+    layer: Any, options: Any, x: Values, *, mask: Values | None = None, **steps: Unpack[Steps]
 ) -> jax.Array:
     x = as_array(x)
     num_groups = _num_groups(layer, group_channels(options, x.shape))
@@ -113,7 +113,7 @@ def group_norm(
 
 
 def instance_norm(
-    layer: Any, options: Any, x: Any, *, mask: Any = None, **steps: Unpack[Steps]
+    layer: Any, options: Any, x: Values, *, mask: Values | None = None, **steps: Unpack[Steps]
 ) -> jax.Array:
     x = as_array(x)
     return _standardize(layer, options, instance_form(layer, options, x.shape), x, mask, steps)
@@ -124,7 +124,7 @@ def _standardize(
     options: Any,
     form: Form,
     x: jax.Array,
-    mask: Any,
+    mask: Values | None,
     steps: Steps,
     residual: jax.Array | None = None,
 ) -> Any:

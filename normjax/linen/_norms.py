@@ -26,18 +26,23 @@ class BatchNorm(nn.BatchNorm):
     moving statistics, `mean` and `var` in the collection `batch_stats`.
 
     Attributes:
+        use_running_average, axis, momentum: as in Flax.
+        epsilon, dtype, param_dtype, use_fast_variance, axis_name, axis_index_groups: as in Flax.
+        use_scale, use_bias, scale_init, bias_init: as in Flax.
+        force_float32_reductions: as in Flax.
         unbiased_moving_var: update `var` with the batch's variance times N / (N - 1), as PyTorch.
         debias: give the starting values no weight in `mean` and `var`, so that they are right from
             the first update. This adds a variable, `updates`.
         gate_first, round_before_scale, activation: as in `normjax.layer_norm`.
         implementation: `"xla"`, `"cpu"`, `"gpu"`, or `None` for the fastest.
 
-    >>> import jax, jax.numpy as jnp, normjax.linen
-    >>> layer = normjax.linen.BatchNorm(use_running_average=False, momentum=0.5)
-    >>> x = jnp.array([[1.0], [5.0]])
-    >>> y, new = layer.apply(layer.init(jax.random.key(0), x), x, mutable=["batch_stats"])
-    >>> print(y.ravel().round(3), new["batch_stats"]["mean"], new["batch_stats"]["var"])
-    [-1.  1.] [1.5] [2.5]
+    Example:
+        >>> import jax, jax.numpy as jnp, normjax.linen
+        >>> layer = normjax.linen.BatchNorm(use_running_average=False, momentum=0.5)
+        >>> x = jnp.array([[1.0], [5.0]])
+        >>> y, new = layer.apply(layer.init(jax.random.key(0), x), x, mutable=["batch_stats"])
+        >>> print(y.ravel().round(3), new["batch_stats"]["mean"], new["batch_stats"]["var"])
+        [-1.  1.] [1.5] [2.5]
     """
 
     _renormalizes = False
@@ -52,10 +57,10 @@ class BatchNorm(nn.BatchNorm):
     @nn.compact
     def __call__(
         self,
-        x: Any,
+        x: Values,
         use_running_average: bool | None = None,
         *,
-        mask: Any = None,
+        mask: Values | None = None,
         modulation: Modulation | None = None,
         shortcut: Values | None = None,
         gate: Values | None = None,
@@ -72,14 +77,19 @@ class LayerNorm(nn.LayerNorm):
     along `reduction_axes`. Scale and bias have x's shape along `feature_axes`. y has x's shape.
 
     Attributes:
+        reduction_axes, feature_axes: as in Flax.
+        epsilon, dtype, param_dtype, use_fast_variance, axis_name, axis_index_groups: as in Flax.
+        use_scale, use_bias, scale_init, bias_init: as in Flax.
+        force_float32_reductions: as in Flax.
         zero_centered: multiply by `1 + scale`. The default `scale_init`, ones, then gives zeros.
         gate_first, round_before_scale, activation: as in `normjax.layer_norm`.
         implementation: `"xla"`, `"cpu"`, `"gpu"`, or `None` for the fastest.
 
-    >>> import jax, jax.numpy as jnp, normjax.linen
-    >>> layer, x = normjax.linen.LayerNorm(), jnp.array([10000.0, 10002.0])
-    >>> print(layer.apply(layer.init(jax.random.key(0), x), x).ravel().round(3))
-    [-1.  1.]
+    Example:
+        >>> import jax, jax.numpy as jnp, normjax.linen
+        >>> layer, x = normjax.linen.LayerNorm(), jnp.array([10000.0, 10002.0])
+        >>> print(layer.apply(layer.init(jax.random.key(0), x), x).ravel().round(3))
+        [-1.  1.]
     """
 
     zero_centered: bool = _keyword(False)
@@ -91,9 +101,9 @@ class LayerNorm(nn.LayerNorm):
     @nn.compact
     def __call__(
         self,
-        x: Any,
+        x: Values,
         *,
-        mask: Any = None,
+        mask: Values | None = None,
         modulation: Modulation | None = None,
         shortcut: Values | None = None,
         gate: Values | None = None,
@@ -105,22 +115,24 @@ class LayerNorm(nn.LayerNorm):
     @nn.compact
     def add_norm(
         self,
-        x: Any,
-        residual: Any,
+        x: Values,
+        residual: Values,
         *,
-        mask: Any = None,
+        mask: Values | None = None,
         modulation: Modulation | None = None,
         shortcut: Values | None = None,
         gate: Values | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """`(self(x + residual), x + residual)`, in one pass. Both have x's shape.
 
-        >>> import jax, jax.numpy as jnp, normjax.linen
-        >>> layer = normjax.linen.LayerNorm()
-        >>> x, residual = jnp.array([1.0, 2.0]), jnp.array([5.0, 0.0])
-        >>> y, total = layer.apply(layer.init(jax.random.key(0), x), x, residual, method="add_norm")
-        >>> print(y.round(3), total)
-        [ 1. -1.] [6. 2.]
+        Example:
+            >>> import jax, jax.numpy as jnp, normjax.linen
+            >>> layer = normjax.linen.LayerNorm()
+            >>> x, residual = jnp.array([1.0, 2.0]), jnp.array([5.0, 0.0])
+            >>> variables = layer.init(jax.random.key(0), x)
+            >>> y, total = layer.apply(variables, x, residual, method="add_norm")
+            >>> print(y.round(3), total)
+            [ 1. -1.] [6. 2.]
         """
         steps = Steps(modulation=modulation, shortcut=shortcut, gate=gate)
         return _calls.layer_norm(self, self, x, mask=mask, residual=as_array(residual), **steps)
@@ -133,14 +145,19 @@ class RMSNorm(nn.RMSNorm):
     `reduction_axes`. Scale has x's shape along `feature_axes`. y has x's shape.
 
     Attributes:
+        reduction_axes, feature_axes: as in Flax.
+        epsilon, dtype, param_dtype, use_fast_variance, axis_name, axis_index_groups: as in Flax.
+        use_scale, scale_init: as in Flax.
+        force_float32_reductions: as in Flax.
         zero_centered: multiply by `1 + scale`. The default `scale_init`, ones, then gives zeros.
         gate_first, round_before_scale, activation: as in `normjax.layer_norm`.
         implementation: `"xla"`, `"cpu"`, `"gpu"`, or `None` for the fastest.
 
-    >>> import jax, jax.numpy as jnp, normjax.linen
-    >>> layer, x = normjax.linen.RMSNorm(), jnp.array([0.0, 0.0, 0.0, 6.0])
-    >>> print(layer.apply(layer.init(jax.random.key(0), x), x).ravel().round(3))
-    [0. 0. 0. 2.]
+    Example:
+        >>> import jax, jax.numpy as jnp, normjax.linen
+        >>> layer, x = normjax.linen.RMSNorm(), jnp.array([0.0, 0.0, 0.0, 6.0])
+        >>> print(layer.apply(layer.init(jax.random.key(0), x), x).ravel().round(3))
+        [0. 0. 0. 2.]
     """
 
     zero_centered: bool = _keyword(False)
@@ -152,9 +169,9 @@ class RMSNorm(nn.RMSNorm):
     @nn.compact
     def __call__(
         self,
-        x: Any,
+        x: Values,
         *,
-        mask: Any = None,
+        mask: Values | None = None,
         modulation: Modulation | None = None,
         shortcut: Values | None = None,
         gate: Values | None = None,
@@ -166,22 +183,24 @@ class RMSNorm(nn.RMSNorm):
     @nn.compact
     def add_norm(
         self,
-        x: Any,
-        residual: Any,
+        x: Values,
+        residual: Values,
         *,
-        mask: Any = None,
+        mask: Values | None = None,
         modulation: Modulation | None = None,
         shortcut: Values | None = None,
         gate: Values | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """`(self(x + residual), x + residual)`, in one pass. Both have x's shape.
 
-        >>> import jax, jax.numpy as jnp, normjax.linen
-        >>> layer = normjax.linen.RMSNorm()
-        >>> x, residual = jnp.array([1.0, 2.0]), jnp.array([2.0, -5.0])
-        >>> y, total = layer.apply(layer.init(jax.random.key(0), x), x, residual, method="add_norm")
-        >>> print(y.round(3), total)
-        [ 1. -1.] [ 3. -3.]
+        Example:
+            >>> import jax, jax.numpy as jnp, normjax.linen
+            >>> layer = normjax.linen.RMSNorm()
+            >>> x, residual = jnp.array([1.0, 2.0]), jnp.array([2.0, -5.0])
+            >>> variables = layer.init(jax.random.key(0), x)
+            >>> y, total = layer.apply(variables, x, residual, method="add_norm")
+            >>> print(y.round(3), total)
+            [ 1. -1.] [ 3. -3.]
         """
         steps = Steps(modulation=modulation, shortcut=shortcut, gate=gate)
         return _calls.layer_norm(self, self, x, mask=mask, residual=as_array(residual), **steps)
@@ -195,16 +214,21 @@ class GroupNorm(nn.GroupNorm):
     y has x's shape.
 
     Attributes:
+        num_groups, group_size, reduction_axes: as in Flax.
+        epsilon, dtype, param_dtype, use_fast_variance, axis_name, axis_index_groups: as in Flax.
+        use_scale, use_bias, scale_init, bias_init: as in Flax.
+        force_float32_reductions: as in Flax.
         strided: put channel c in group `c % num_groups`, not `c // group_size`.
         channel_axis: where the channels are: 1 for PyTorch's layout.
         batch_axes: how many leading axes hold samples. 0 serves one image, as under `vmap`.
         gate_first, round_before_scale, activation: as in `normjax.layer_norm`.
         implementation: `"xla"`, `"cpu"`, `"gpu"`, or `None` for the fastest.
 
-    >>> import jax, jax.numpy as jnp, normjax.linen
-    >>> layer, x = normjax.linen.GroupNorm(num_groups=2), jnp.array([[0.0, 2.0, 30.0, 10.0]])
-    >>> print(layer.apply(layer.init(jax.random.key(0), x), x).ravel().round(3))
-    [-1.  1.  1. -1.]
+    Example:
+        >>> import jax, jax.numpy as jnp, normjax.linen
+        >>> layer, x = normjax.linen.GroupNorm(num_groups=2), jnp.array([[0.0, 2.0, 30.0, 10.0]])
+        >>> print(layer.apply(layer.init(jax.random.key(0), x), x).ravel().round(3))
+        [-1.  1.  1. -1.]
     """
 
     strided: bool = _keyword(False)
@@ -218,9 +242,9 @@ class GroupNorm(nn.GroupNorm):
     @nn.compact
     def __call__(
         self,
-        x: Any,
+        x: Values,
         *,
-        mask: Any = None,
+        mask: Values | None = None,
         modulation: Modulation | None = None,
         shortcut: Values | None = None,
         gate: Values | None = None,
@@ -237,14 +261,19 @@ class InstanceNorm(nn.InstanceNorm):
     for each sample along axis 0 and each channel along `feature_axes`. y has x's shape.
 
     Attributes:
+        feature_axes: as in Flax.
+        epsilon, dtype, param_dtype, use_fast_variance, axis_name, axis_index_groups: as in Flax.
+        use_scale, use_bias, scale_init, bias_init: as in Flax.
+        force_float32_reductions: as in Flax.
         batch_axes: how many leading axes hold samples. 0 serves one image, as under `vmap`.
         gate_first, round_before_scale, activation: as in `normjax.layer_norm`.
         implementation: `"xla"`, `"cpu"`, `"gpu"`, or `None` for the fastest.
 
-    >>> import jax, jax.numpy as jnp, normjax.linen
-    >>> layer, x = normjax.linen.InstanceNorm(), jnp.array([[[0.0], [2.0]], [[30.0], [10.0]]])
-    >>> print(layer.apply(layer.init(jax.random.key(0), x), x).ravel().round(3))
-    [-1.  1.  1. -1.]
+    Example:
+        >>> import jax, jax.numpy as jnp, normjax.linen
+        >>> layer, x = normjax.linen.InstanceNorm(), jnp.array([[[0.0], [2.0]], [[30.0], [10.0]]])
+        >>> print(layer.apply(layer.init(jax.random.key(0), x), x).ravel().round(3))
+        [-1.  1.  1. -1.]
     """
 
     batch_axes: int = _keyword(1)
@@ -256,9 +285,9 @@ class InstanceNorm(nn.InstanceNorm):
     @nn.compact
     def __call__(
         self,
-        x: Any,
+        x: Values,
         *,
-        mask: Any = None,
+        mask: Values | None = None,
         modulation: Modulation | None = None,
         shortcut: Values | None = None,
         gate: Values | None = None,

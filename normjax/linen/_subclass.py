@@ -15,9 +15,11 @@ Context = Callable[[], AbstractContextManager[Any]]
 
 def running_under(model: Model, context: Context) -> Model:
     """A module with the attributes, methods and automatic name of `model`, which is untouched."""
-    # A shallow copy keeps the name and scope that a submodule has already been given.
+    # A model that already runs under some contexts gets one more, not a subclass of a subclass.
     base, contexts = vars(type(model)).get("_made_from", (type(model), ()))
-    result: Model = _empty(base, (context, *(each for each in contexts if each != context)))
+    others = [each for each in contexts if each != context]
+    result: Model = _empty(base, (context, *others))
+    # A shallow copy keeps the name and scope that a submodule has already been given.
     vars(result).update(vars(model))
     vars(result)["_state"] = dataclasses.replace(model._state, children={}, autoname_cursor={})
     return result
@@ -42,12 +44,11 @@ def _subclass(base: type, contexts: tuple[Context, ...]) -> type:
         return entered
 
     # `apply` and `init` take any function as `method`. A submodule is entered by its own methods.
-    members: dict[str, Any] = {
-        name: enter(member)
-        for name, member in inspect.getmembers_static(base, inspect.isfunction)
-        if name in ("apply", "init_with_output")
-        or (name != "setup" and hasattr(member, "method_handler_wrapped"))
-    }
+    members: dict[str, Any] = {}
+    for name, member in inspect.getmembers_static(base, inspect.isfunction):
+        is_module_method = name != "setup" and hasattr(member, "method_handler_wrapped")
+        if is_module_method or name in ("apply", "init_with_output"):
+            members[name] = enter(member)
     members["__reduce_ex__"] = nn.nowrap(lambda self, _: (_empty, (base, contexts), vars(self)))
     members["_made_from"] = base, contexts  # a pickle could not name a subclass of this one
     members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}

@@ -23,13 +23,14 @@ def bake_weights(model: Model) -> Model:
     Args:
         model: an NNX module, whose wrappers may be normjax's or Flax's.
 
-    >>> import jax.numpy as jnp, normjax.nnx
-    >>> from flax import nnx
-    >>> linear = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
-    >>> linear.kernel[...] = jnp.array([[3.0], [4.0]])
-    >>> baked = normjax.nnx.bake_weights(normjax.nnx.WeightNorm(linear, rngs=nnx.Rngs(0)))
-    >>> print(baked.layer_instance.kernel[...].ravel().round(3))
-    [0.6 0.8]
+    Example:
+        >>> import jax.numpy as jnp, normjax.nnx
+        >>> from flax import nnx
+        >>> linear = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+        >>> linear.kernel[...] = jnp.array([[3.0], [4.0]])
+        >>> baked = normjax.nnx.bake_weights(normjax.nnx.WeightNorm(linear, rngs=nnx.Rngs(0)))
+        >>> print(baked.layer_instance.kernel[...].ravel().round(3))
+        [0.6 0.8]
     """
     check_module(model)
     model = nnx.clone(model, graph=True)

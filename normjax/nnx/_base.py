@@ -11,6 +11,7 @@ from flax.nnx.nn import dtypes
 
 from normjax._layers.calls import as_array
 from normjax._layers.forms import sizes
+from normjax._ops.arguments import Values
 
 Init = TypeVar("Init", bound=Callable[..., None])
 
@@ -35,11 +36,15 @@ def extends(flax_layer: type[nnx.Module]) -> Callable[[Init], Init]:
     return decorate
 
 
-def read(layer: Any, x: Any, *names: str) -> tuple[Any, ...]:
+def read(layer: Any, x: Values, *names: str) -> tuple[Any, ...]:
     """x and the named variables' arrays, after the layer's own `promote_dtype` if it has one."""
-    variables = (getattr(layer, name) for name in names)
-    arrays = (as_array(x), *(None if v is None else v[...] for v in variables))
-    return tuple(layer.promote_dtype(arrays, dtype=layer.dtype)) if promotes(layer) else arrays
+    arrays = [as_array(x)]
+    for name in names:
+        variable = getattr(layer, name)
+        arrays.append(None if variable is None else variable[...])
+    if promotes(layer):
+        return tuple(layer.promote_dtype(tuple(arrays), dtype=layer.dtype))
+    return tuple(arrays)
 
 
 def promotes(layer: Any) -> bool:
@@ -47,16 +52,22 @@ def promotes(layer: Any) -> bool:
     return layer.promote_dtype is not dtypes.promote_dtype
 
 
-def fit(layer: Any, x: jax.Array, axes: tuple[int, ...], *arrays: Any) -> tuple[Any, ...]:
+def fit(layer: nnx.Module, x: jax.Array, axes: tuple[int, ...], *arrays: Any) -> tuple[Any, ...]:
     """Gives x's shape along `axes` to arrays that NNX stores flat."""
     shape = sizes(x.shape, axes)
+    fitted = []
     for array in arrays:
         if array is not None:
             check_features(layer, x, axes, array.size)
-    return tuple(a if a is None or a.shape == shape else a.reshape(shape) for a in arrays)
+            if array.shape != shape:
+                array = array.reshape(shape)
+        fitted.append(array)
+    return tuple(fitted)
 
 
-def check_features(layer: Any, x: jax.Array, axes: tuple[int, ...], num_features: int) -> None:
+def check_features(
+    layer: nnx.Module, x: jax.Array, axes: tuple[int, ...], num_features: int
+) -> None:
     found = math.prod(sizes(x.shape, axes))
     if found != num_features:
         raise ValueError(

@@ -24,6 +24,10 @@ class BatchNorm(nnx.BatchNorm, Extended):
     `use_running_average=True`, they are the moving statistics `mean` and `var`.
 
     Args:
+        num_features, use_running_average, axis, momentum: as in Flax.
+        epsilon, dtype, param_dtype, use_fast_variance, axis_name, axis_index_groups: as in Flax.
+        use_scale, use_bias, scale_init, bias_init: as in Flax.
+        promote_dtype, rngs, scale_metadata, bias_metadata: as in Flax.
         unbiased_moving_var: update `var` with the batch's variance times N / (N - 1), as PyTorch.
         debias: give the starting values no weight in `mean` and `var`, so that they are right from
             the first update. This adds a variable, `updates`.
@@ -33,13 +37,14 @@ class BatchNorm(nnx.BatchNorm, Extended):
     Attributes:
         frozen: set by `normjax.nnx.freeze`. It outranks `use_running_average`.
 
-    >>> import jax.numpy as jnp, normjax.nnx
-    >>> from flax import nnx
-    >>> layer = normjax.nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
-    >>> print(layer(jnp.array([[1.0], [5.0]])).ravel().round(3))
-    [-1.  1.]
-    >>> print(layer.mean[...], layer.var[...])
-    [1.5] [2.5]
+    Example:
+        >>> import jax.numpy as jnp, normjax.nnx
+        >>> from flax import nnx
+        >>> layer = normjax.nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+        >>> print(layer(jnp.array([[1.0], [5.0]])).ravel().round(3))
+        [-1.  1.]
+        >>> print(layer.mean[...], layer.var[...])
+        [1.5] [2.5]
     """
 
     _renormalizes = False
@@ -73,10 +78,10 @@ class BatchNorm(nnx.BatchNorm, Extended):
 
     def __call__(
         self,
-        x: Any,
+        x: Values,
         use_running_average: bool | None = None,
         *,
-        mask: Any = None,
+        mask: Values | None = None,
         modulation: Modulation | None = None,
         shortcut: Values | None = None,
         gate: Values | None = None,

@@ -118,7 +118,7 @@ def _apply(model: Model, mergers: dict[str, Merger]) -> Model:
         masked = merger.masked and isinstance(norm, BatchNorm)  # Flax's ignores it in inference
         replacement = FoldedNorm(norm, norm.mean.copy(merger.at_zero) if masked else None)
         # In place, which reaches every reference: shared, cyclic or inside a tuple.
-        vars(norm).clear()
-        vars(norm).update(vars(replacement))
+        norm.__dict__.clear()
+        norm.__dict__.update(vars(replacement))
         object.__setattr__(norm, "__class__", FoldedNorm)
     return model

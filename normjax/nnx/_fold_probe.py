@@ -98,7 +98,7 @@ def probe(model: nnx.Module, run: Callable[[Any], object]) -> Flow:
         for path, candidate in candidates.items():
             module = candidate.module
             module._fold_path = path
-            marking = _marking(type(module), kind_of(module), candidate.peculiarity is None)
+            marking = _marking(module.__class__, kind_of(module), candidate.peculiarity is None)
             object.__setattr__(module, "__class__", marking)
         for variable, value in zip(watched, for_layers, strict=True):
             variable.set_raw_value(value)
@@ -113,7 +113,7 @@ def probe(model: nnx.Module, run: Callable[[Any], object]) -> Flow:
 
 def _tracers_in(graph: object, but: list[nnx.Variable]) -> list[jax.Array]:
     skipped = {id(variable) for variable in but}
-    tracers = []
+    tracers: list[jax.Array] = []
     for _, node in nnx.iter_graph(graph, graph=True):
         if id(node) in skipped or isinstance(node, nnx.Pytree | dict | list | tuple):
             continue

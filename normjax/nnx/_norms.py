@@ -20,15 +20,20 @@ class LayerNorm(nnx.LayerNorm, Extended):
     y has x's shape.
 
     Args:
+        num_features, reduction_axes, feature_axes: as in Flax.
+        epsilon, dtype, param_dtype, use_fast_variance, axis_name, axis_index_groups: as in Flax.
+        use_scale, use_bias, scale_init, bias_init: as in Flax.
+        promote_dtype, rngs, scale_metadata, bias_metadata: as in Flax.
         zero_centered: multiply by `1 + scale`. The default `scale_init` is then zeros.
         gate_first, round_before_scale, activation: as in `normjax.layer_norm`.
         implementation: `"xla"`, `"cpu"`, `"gpu"`, or `None` for the fastest.
 
-    >>> import jax.numpy as jnp, normjax.nnx
-    >>> from flax import nnx
-    >>> layer = normjax.nnx.LayerNorm(2, rngs=nnx.Rngs(0))
-    >>> print(layer(jnp.array([10000.0, 10002.0])).round(3))
-    [-1.  1.]
+    Example:
+        >>> import jax.numpy as jnp, normjax.nnx
+        >>> from flax import nnx
+        >>> layer = normjax.nnx.LayerNorm(2, rngs=nnx.Rngs(0))
+        >>> print(layer(jnp.array([10000.0, 10002.0])).round(3))
+        [-1.  1.]
     """
 
     @extends(nnx.LayerNorm)
@@ -51,9 +56,9 @@ class LayerNorm(nnx.LayerNorm, Extended):
 
     def __call__(
         self,
-        x: Any,
+        x: Values,
         *,
-        mask: Any = None,
+        mask: Values | None = None,
         modulation: Modulation | None = None,
         shortcut: Values | None = None,
         gate: Values | None = None,
@@ -64,22 +69,23 @@ class LayerNorm(nnx.LayerNorm, Extended):
 
     def add_norm(
         self,
-        x: Any,
-        residual: Any,
+        x: Values,
+        residual: Values,
         *,
-        mask: Any = None,
+        mask: Values | None = None,
         modulation: Modulation | None = None,
         shortcut: Values | None = None,
         gate: Values | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """`(self(x + residual), x + residual)`, in one pass. Both have x's shape.
 
-        >>> import jax.numpy as jnp, normjax.nnx
-        >>> from flax import nnx
-        >>> layer = normjax.nnx.LayerNorm(2, rngs=nnx.Rngs(0))
-        >>> y, total = layer.add_norm(jnp.array([1.0, 2.0]), jnp.array([5.0, 0.0]))
-        >>> print(y.round(3), total)
-        [ 1. -1.] [6. 2.]
+        Example:
+            >>> import jax.numpy as jnp, normjax.nnx
+            >>> from flax import nnx
+            >>> layer = normjax.nnx.LayerNorm(2, rngs=nnx.Rngs(0))
+            >>> y, total = layer.add_norm(jnp.array([1.0, 2.0]), jnp.array([5.0, 0.0]))
+            >>> print(y.round(3), total)
+            [ 1. -1.] [6. 2.]
         """
         steps = Steps(modulation=modulation, shortcut=shortcut, gate=gate)
         return _layer_norm(self, x, as_array(residual), mask, steps, center=True)
@@ -92,15 +98,20 @@ class RMSNorm(nnx.RMSNorm, Extended):
     `reduction_axes`, and `num_features` values of scale along `feature_axes`. y has x's shape.
 
     Args:
+        num_features, reduction_axes, feature_axes: as in Flax.
+        epsilon, dtype, param_dtype, use_fast_variance, axis_name, axis_index_groups: as in Flax.
+        use_scale, scale_init: as in Flax.
+        promote_dtype, rngs, scale_metadata: as in Flax.
         zero_centered: multiply by `1 + scale`. The default `scale_init` is then zeros.
         gate_first, round_before_scale, activation: as in `normjax.layer_norm`.
         implementation: `"xla"`, `"cpu"`, `"gpu"`, or `None` for the fastest.
 
-    >>> import jax.numpy as jnp, normjax.nnx
-    >>> from flax import nnx
-    >>> layer = normjax.nnx.RMSNorm(4, rngs=nnx.Rngs(0))
-    >>> print(layer(jnp.array([0.0, 0.0, 0.0, 6.0])).round(3))
-    [0. 0. 0. 2.]
+    Example:
+        >>> import jax.numpy as jnp, normjax.nnx
+        >>> from flax import nnx
+        >>> layer = normjax.nnx.RMSNorm(4, rngs=nnx.Rngs(0))
+        >>> print(layer(jnp.array([0.0, 0.0, 0.0, 6.0])).round(3))
+        [0. 0. 0. 2.]
     """
 
     @extends(nnx.RMSNorm)
@@ -123,8 +134,8 @@ class RMSNorm(nnx.RMSNorm, Extended):
 
     def __call__(
         self,
-        x: Any,
-        mask: Any = None,
+        x: Values,
+        mask: Values | None = None,
         *,
         modulation: Modulation | None = None,
         shortcut: Values | None = None,
@@ -136,22 +147,23 @@ class RMSNorm(nnx.RMSNorm, Extended):
 
     def add_norm(
         self,
-        x: Any,
-        residual: Any,
+        x: Values,
+        residual: Values,
         *,
-        mask: Any = None,
+        mask: Values | None = None,
         modulation: Modulation | None = None,
         shortcut: Values | None = None,
         gate: Values | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """`(self(x + residual), x + residual)`, in one pass. Both have x's shape.
 
-        >>> import jax.numpy as jnp, normjax.nnx
-        >>> from flax import nnx
-        >>> layer = normjax.nnx.RMSNorm(2, rngs=nnx.Rngs(0))
-        >>> y, total = layer.add_norm(jnp.array([1.0, 2.0]), jnp.array([2.0, -5.0]))
-        >>> print(y.round(3), total)
-        [ 1. -1.] [ 3. -3.]
+        Example:
+            >>> import jax.numpy as jnp, normjax.nnx
+            >>> from flax import nnx
+            >>> layer = normjax.nnx.RMSNorm(2, rngs=nnx.Rngs(0))
+            >>> y, total = layer.add_norm(jnp.array([1.0, 2.0]), jnp.array([2.0, -5.0]))
+            >>> print(y.round(3), total)
+            [ 1. -1.] [ 3. -3.]
         """
         steps = Steps(modulation=modulation, shortcut=shortcut, gate=gate)
         return _layer_norm(self, x, as_array(residual), mask, steps, center=False)
@@ -165,17 +177,22 @@ class GroupNorm(nnx.GroupNorm, Extended):
     y has x's shape.
 
     Args:
+        num_features, num_groups, group_size, reduction_axes: as in Flax.
+        epsilon, dtype, param_dtype, use_fast_variance, axis_name, axis_index_groups: as in Flax.
+        use_scale, use_bias, scale_init, bias_init: as in Flax.
+        promote_dtype, rngs, scale_metadata, bias_metadata: as in Flax.
         strided: put channel c in group `c % num_groups`, not `c // group_size`.
         channel_axis: where the channels are: 1 for PyTorch's layout.
         batch_axes: how many leading axes hold samples. 0 serves one image, as under `vmap`.
         gate_first, round_before_scale, activation: as in `normjax.layer_norm`.
         implementation: `"xla"`, `"cpu"`, `"gpu"`, or `None` for the fastest.
 
-    >>> import jax.numpy as jnp, normjax.nnx
-    >>> from flax import nnx
-    >>> layer = normjax.nnx.GroupNorm(4, num_groups=2, rngs=nnx.Rngs(0))
-    >>> print(layer(jnp.array([[0.0, 2.0, 30.0, 10.0]])).round(3))
-    [[-1.  1.  1. -1.]]
+    Example:
+        >>> import jax.numpy as jnp, normjax.nnx
+        >>> from flax import nnx
+        >>> layer = normjax.nnx.GroupNorm(4, num_groups=2, rngs=nnx.Rngs(0))
+        >>> print(layer(jnp.array([[0.0, 2.0, 30.0, 10.0]])).round(3))
+        [[-1.  1.  1. -1.]]
     """
 
     @extends(nnx.GroupNorm)
@@ -202,9 +219,9 @@ class GroupNorm(nnx.GroupNorm, Extended):
 
     def __call__(
         self,
-        x: Any,
+        x: Values,
         *,
-        mask: Any = None,
+        mask: Values | None = None,
         modulation: Modulation | None = None,
         shortcut: Values | None = None,
         gate: Values | None = None,
@@ -225,15 +242,20 @@ class InstanceNorm(nnx.InstanceNorm, Extended):
     y has x's shape.
 
     Args:
+        num_features, feature_axes: as in Flax.
+        epsilon, dtype, param_dtype, use_fast_variance, axis_name, axis_index_groups: as in Flax.
+        use_scale, use_bias, scale_init, bias_init: as in Flax.
+        promote_dtype, rngs, scale_metadata, bias_metadata: as in Flax.
         batch_axes: how many leading axes hold samples. 0 serves one image, as under `vmap`.
         gate_first, round_before_scale, activation: as in `normjax.layer_norm`.
         implementation: `"xla"`, `"cpu"`, `"gpu"`, or `None` for the fastest.
 
-    >>> import jax.numpy as jnp, normjax.nnx
-    >>> from flax import nnx
-    >>> layer = normjax.nnx.InstanceNorm(1, rngs=nnx.Rngs(0))
-    >>> print(layer(jnp.array([[[0.0], [2.0]], [[30.0], [10.0]]])).ravel().round(3))
-    [-1.  1.  1. -1.]
+    Example:
+        >>> import jax.numpy as jnp, normjax.nnx
+        >>> from flax import nnx
+        >>> layer = normjax.nnx.InstanceNorm(1, rngs=nnx.Rngs(0))
+        >>> print(layer(jnp.array([[[0.0], [2.0]], [[30.0], [10.0]]])).ravel().round(3))
+        [-1.  1.  1. -1.]
     """
 
     @extends(nnx.InstanceNorm)
@@ -256,9 +278,9 @@ class InstanceNorm(nnx.InstanceNorm, Extended):
 
     def __call__(
         self,
-        x: Any,
+        x: Values,
         *,
-        mask: Any = None,
+        mask: Values | None = None,
         modulation: Modulation | None = None,
         shortcut: Values | None = None,
         gate: Values | None = None,
@@ -275,16 +297,20 @@ def _with_neutral_scale(kwargs: dict[str, Any], zero_centered: bool) -> dict[str
 
 def _layer_norm(
     layer: LayerNorm | RMSNorm,
-    x: Any,
+    x: Values,
     residual: jax.Array | None,
-    mask: Any,
+    mask: Values | None,
     steps: Steps,
     *,
     center: bool,
 ) -> Any:
-    x, scale, bias = read(layer, x, "scale", "bias") if center else (*read(layer, x, "scale"), None)
-    form = layer_form(layer, x.shape, center=center, zero_centered=layer.zero_centered)
-    return _standardize(layer, form, x, scale, bias, mask, steps, residual)
+    if center:
+        array, scale, bias = read(layer, x, "scale", "bias")
+    else:
+        array, scale = read(layer, x, "scale")
+        bias = None
+    form = layer_form(layer, array.shape, center=center, zero_centered=layer.zero_centered)
+    return _standardize(layer, form, array, scale, bias, mask, steps, residual)
 
 
 def _standardize(
@@ -293,7 +319,7 @@ def _standardize(
     x: jax.Array,
     scale: jax.Array | None,
     bias: jax.Array | None,
-    mask: Any,
+    mask: Values | None,
     steps: Steps,
     residual: jax.Array | None = None,
 ) -> Any:

@@ -1,25 +1,30 @@
 """The NNX norms that have no variables, and no counterpart in Flax."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 from flax import nnx
 
 from normjax import local_response_norm, mean_std_norm
 from normjax._layers import watching
+from normjax._ops.arguments import Values
 from normjax._problem.problems import Implementation
 
 
 class LocalResponseNorm(nnx.Module):
-    """`normjax.local_response_norm` as a layer, with its arguments.
+    """Divides each element by the size of its neighbours, as `normjax.local_response_norm` does.
 
     `y = x / (kappa + c * S) ** beta`, with S the sum of x² in a window of `size` along each axis
     in `axis`, and `c = alpha / size ** len(axis)` if `scaled`, else `alpha`. y has x's shape.
 
-    >>> import jax.numpy as jnp, normjax.nnx
-    >>> layer = normjax.nnx.LocalResponseNorm(3, alpha=3.0, beta=0.5, kappa=0.0)
-    >>> print(layer(jnp.array([3.0, 4.0])).round(3))
-    [0.6 0.8]
+    Args:
+        size, axis, alpha, beta, kappa, scaled, even, implementation: as in that function.
+
+    Example:
+        >>> import jax.numpy as jnp, normjax.nnx
+        >>> layer = normjax.nnx.LocalResponseNorm(3, alpha=3.0, beta=0.5, kappa=0.0)
+        >>> print(layer(jnp.array([3.0, 4.0])).round(3))
+        [0.6 0.8]
     """
 
     def __init__(
@@ -43,7 +48,7 @@ class LocalResponseNorm(nnx.Module):
         self.even = even
         self.implementation = implementation
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: Values) -> jax.Array:
         """Normalizes x."""
         return local_response_norm(
             x,
@@ -59,13 +64,17 @@ class LocalResponseNorm(nnx.Module):
 
 
 class MeanStdNorm(nnx.Module):
-    """`normjax.mean_std_norm` as a layer, with its arguments.
+    """Gives its input mean 0 and variance 1, with no parameters, as `normjax.mean_std_norm` does.
 
     `y = (x - mean) / sqrt(var + epsilon)`, with the statistics taken along `axis`. y has x's shape.
 
-    >>> import jax.numpy as jnp, normjax.nnx
-    >>> print(normjax.nnx.MeanStdNorm()(jnp.array([1.0, 5.0])).round(3))
-    [-1.  1.]
+    Args:
+        axis, epsilon, implementation: as in that function.
+
+    Example:
+        >>> import jax.numpy as jnp, normjax.nnx
+        >>> print(normjax.nnx.MeanStdNorm()(jnp.array([1.0, 5.0])).round(3))
+        [-1.  1.]
     """
 
     def __init__(
@@ -79,7 +88,7 @@ class MeanStdNorm(nnx.Module):
         self.epsilon = epsilon
         self.implementation = implementation
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: Values) -> jax.Array:
         """Normalizes x."""
         x = watching.show_along(self, x, self.axis)
         return mean_std_norm(

@@ -27,15 +27,19 @@ def freeze(module: nnx.Module) -> None:
 
     They stay so through `train()`, `nnx.view` and `use_running_average=False`, until `unfreeze`.
     Scale and bias still get gradients. Flax's own batch norms become normjax's. A `RunningNorm`
-    is held likewise.
+    is held likewise. No state holds this: `normjax.interop.norm_settings` saves it.
 
-    >>> import jax.numpy as jnp, normjax.nnx
-    >>> from flax import nnx
-    >>> layer = normjax.nnx.BatchNorm(1, rngs=nnx.Rngs(0))
-    >>> normjax.nnx.freeze(layer)
-    >>> layer.train()
-    >>> print(layer(jnp.array([[1.0], [5.0]])).ravel().round(3), layer.mean[...])
-    [1. 5.] [0.]
+    Args:
+        module: a model, or any part of one.
+
+    Example:
+        >>> import jax.numpy as jnp, normjax.nnx
+        >>> from flax import nnx
+        >>> layer = normjax.nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+        >>> normjax.nnx.freeze(layer)
+        >>> layer.train()
+        >>> print(layer(jnp.array([[1.0], [5.0]])).ravel().round(3), layer.mean[...])
+        [1. 5.] [0.]
     """
     view = controlled_view(module)
     view.write(statistics.set_frozen(view, True))
@@ -44,13 +48,17 @@ def freeze(module: nnx.Module) -> None:
 def unfreeze(module: nnx.Module) -> None:
     """Undoes `freeze`, in place: the batch norms in `module` follow their mode again.
 
-    >>> import normjax.nnx
-    >>> from flax import nnx
-    >>> layer = normjax.nnx.BatchNorm(1, rngs=nnx.Rngs(0))
-    >>> normjax.nnx.freeze(layer)
-    >>> normjax.nnx.unfreeze(layer)
-    >>> layer.frozen
-    False
+    Args:
+        module: a model, or any part of one.
+
+    Example:
+        >>> import normjax.nnx
+        >>> from flax import nnx
+        >>> layer = normjax.nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+        >>> normjax.nnx.freeze(layer)
+        >>> normjax.nnx.unfreeze(layer)
+        >>> layer.frozen
+        False
     """
     check_module(module)
     view = view_of(module)
@@ -62,18 +70,22 @@ def accumulate(module: nnx.Module, steps: int) -> None:
 
     This is the partner of `optax.MultiSteps(optimizer, steps)`. Each batch norm in `module` pools
     the moments of `steps` training calls, then updates once, as if they had been one batch. The
-    pool is `nnx.BatchStat` state, and starts empty. `steps=1` removes it. Flax's own batch norms
-    become normjax's.
+    pool is `nnx.BatchStat` state, and starts empty. Flax's own batch norms become normjax's.
 
-    >>> import jax.numpy as jnp, normjax.nnx
-    >>> from flax import nnx
-    >>> layer = normjax.nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
-    >>> normjax.nnx.accumulate(layer, 2)
-    >>> for x in jnp.array([[[0.0], [2.0]], [[10.0], [12.0]]]):
-    ...     y = layer(x)
-    ...     print(layer.mean[...], layer.var[...])
-    [0.] [1.]
-    [3.] [13.5]
+    Args:
+        module: a model, or any part of one.
+        steps: the micro-batches in one update. 1 removes the pool.
+
+    Example:
+        >>> import jax.numpy as jnp, normjax.nnx
+        >>> from flax import nnx
+        >>> layer = normjax.nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+        >>> normjax.nnx.accumulate(layer, 2)
+        >>> for x in jnp.array([[[0.0], [2.0]], [[10.0], [12.0]]]):
+        ...     y = layer(x)
+        ...     print(layer.mean[...], layer.var[...])
+        [0.] [1.]
+        [3.] [13.5]
     """
     pooling.check_steps(steps)
     view = controlled_view(module)
@@ -93,8 +105,9 @@ def recalibrate(
     `mean = sum(n * m) / N` and `var = sum(n * (v + (m - mean)²)) / N`.
 
     The model runs under `jax.jit` as after `eval()`, except that its batch norms normalize each
-    batch by its own statistics. Those that are frozen or never called keep theirs. Nothing else in
-    the model changes, and nothing at all if a batch raises. Flax's own batch norms work too.
+    batch by its own statistics. Those that are frozen or never called keep theirs. Each spectral
+    norm's `u` is first brought up to date with its weight. Nothing else in the model changes, and
+    nothing at all if a batch raises. Flax's own layers work too.
 
     Args:
         model: an NNX module.
@@ -102,12 +115,13 @@ def recalibrate(
         forward: `forward(model, batch)` runs the model. The default is `model(batch)`.
         progress: show a progress bar on standard error.
 
-    >>> import jax.numpy as jnp, normjax.nnx
-    >>> from flax import nnx
-    >>> layer = normjax.nnx.BatchNorm(1, rngs=nnx.Rngs(0))
-    >>> normjax.nnx.recalibrate(layer, [jnp.array([[0.0], [2.0]]), jnp.array([[10.0], [12.0]])])
-    >>> print(layer.mean[...], layer.var[...])
-    [6.] [26.]
+    Example:
+        >>> import jax.numpy as jnp, normjax.nnx
+        >>> from flax import nnx
+        >>> layer = normjax.nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+        >>> normjax.nnx.recalibrate(layer, [jnp.array([[0.0], [2.0]]), jnp.array([[10.0], [12.0]])])
+        >>> print(layer.mean[...], layer.var[...])
+        [6.] [26.]
     """
     check_module(model)
     copy = nnx.clone(model, graph=True)
@@ -141,7 +155,7 @@ def recalibrate(
 def _spectra(view: NnxView) -> list[Variable]:
     """The `u` and `sigma` of every spectral norm, in an order that a copy of the model shares."""
     wrappers = view.select(lambda kind: kind is kinds.SPECTRAL_NORM)
-    found = []
+    found: list[Variable] = []
     for wrapper in sorted(wrappers, key=lambda layer: layer.path):
         for normalized in wrapper.normalizes:
             found += normalized.variables.values()

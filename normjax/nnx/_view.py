@@ -187,6 +187,7 @@ def _built_shapes(module: Any, kind: kinds.Kind, names: list[str]) -> dict[str, 
             return None  # a subclass that does not call Flax's constructor
         return tuple(int(size) for name in wanted for size in np.ravel(attributes[name]))
 
+    shapes: dict[str, Shape | None]
     if kind is kinds.GROUP_NORM:
         shapes = dict.fromkeys(names, (module.num_groups * module.group_size,))
     elif kind.role == "norm":

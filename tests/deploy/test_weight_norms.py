@@ -138,7 +138,7 @@ def test_what_pytorch_cannot_spell_is_exported_baked():
 
 def test_flaxs_own_wrapper_under_either_spelling_of_its_path():
     theirs = torch_layer("Linear", "legacy", "weight_norm")
-    for rename in ({"fc": "x"}, {"fc.layer_instance": "x"}, lambda path: "x"):
+    for rename in ({"fc": "x"}, {"fc.layer_instance": "x", "fc.scales": None}, lambda path: "x"):
         model = nnx.Dict(fc=nnx.WeightNorm(flax_layer("Linear"), rngs=nnx.Rngs(0)))
         interop.load_torch_model(model, theirs.state_dict(prefix="x."), rename=rename)
         assert_same(model.fc(X), run(theirs))
