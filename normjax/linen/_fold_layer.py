@@ -19,6 +19,7 @@ from normjax.linen import _norms
 from normjax.linen._calls import FROZEN, STATS
 from normjax.linen._convert import is_converting
 from normjax.linen._intercept import intercept
+from normjax.linen._view import unboxed
 
 # A folded batch norm's only parameter: the output that it gave for an input of 0.
 FOLDED = "folded"
@@ -80,8 +81,9 @@ def read_call(
 
 def stand_in(module: Module, x: jax.Array, options: dict[str, Any]) -> jax.Array:
     """What a batch norm returns if the layer before it has done its arithmetic."""
+    # Only the dtypes of scale and bias matter. A sharding constraint would count as a use of them.
     scale, bias, at_zero = (
-        nn.meta.unbox(module.get_variable("params", name)) for name in ("scale", "bias", FOLDED)
+        unboxed(module.get_variable("params", name)) for name in ("scale", "bias", FOLDED)
     )
     affine = module.use_scale or module.use_bias
     dtype = result_dtype(module.dtype, x, scale, bias, at_zero if affine else None)

@@ -142,7 +142,7 @@ def _with_bookkeeping(layer: Layer, stored: Mapping[Key, object]) -> Layer:
         return layer
     home = (STATS, *layer.path)
     updates = _variable(stored, (*home, UPDATES)) if (*home, UPDATES) in stored else None
-    pool = {key[-1]: _unboxed(value) for key, value in stored.items() if key[:-1] == (*home, POOL)}
+    pool = {key[-1]: unboxed(value) for key, value in stored.items() if key[:-1] == (*home, POOL)}
     settings = layer.settings | {"frozen": (*home, FROZEN) in stored}
     return dataclasses.replace(layer, settings=settings, updates=updates, pool=pool or None)
 
@@ -206,11 +206,11 @@ def _loose_variables(layers: list[Layer], stored: Mapping[Key, object]) -> list[
 
 
 def _variable(stored: Mapping[Key, object], key: Key) -> Variable:
-    return Variable(key[1:], key, _unboxed(stored[key]))
+    return Variable(key[1:], key, unboxed(stored[key]))
 
 
-def _unboxed(entry: Any) -> Any:
-    # `nn.meta.unbox` would constrain the sharding, which a mere shape cannot have done to it.
+def unboxed(entry: Any) -> Any:
+    """`nn.meta.unbox` without its sharding constraint, which fails on a mere shape."""
     return jax.tree.leaves(entry)[0] if isinstance(entry, nn.meta.AxisMetadata) else entry
 
 

@@ -238,8 +238,9 @@ class LinenCase:
 
     @classmethod
     def make(cls, arrangement, use_flaxs=False):
-        model = LinenModel(arrangement, use_flaxs)
-        return cls(arrangement, model, filled(linen_shapes(model), arrangement))
+        # Flax's wrappers cannot initialize partitioned weights, and have the variables of ours.
+        variables = filled(linen_shapes(LinenModel(arrangement, False)), arrangement)
+        return cls(arrangement, LinenModel(arrangement, use_flaxs), variables)
 
     @property
     def parameters(self):
