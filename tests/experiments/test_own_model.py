@@ -188,7 +188,7 @@ def test_a_linen_model_is_trained_diagnosed_and_recalibrated(tmp_path):
         "train.weight_decay=0.01",
         "train.measure=[recalibrated, monitor]",
     ]
-    net = LINEN_NET.replace("width))(x)", "width))(10 * x + 10)")  # far from mean 0 and variance 1
+    net = LINEN_NET.replace("width))(x)", "width))(x + 100)")  # far from the starting mean of 0
     assert main([*prepare(tmp_path, net), *(f"--set={key}" for key in keys)]) == 0
     run, data, (row,) = trained(tmp_path / "run")
     model = load_model(run, run.config.trials()[0], data)
