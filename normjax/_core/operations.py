@@ -84,7 +84,7 @@ def resume(
     result_dots = _tangent(operands, saved, dots, has_total=has_total, **static)
     result_dots = result_dots._replace(y=array_types.sharded_like(operands.x, result_dots.y))
     if saved is not None:
-        problem = problem.but(axis_names=(), axis_index_groups=None)
+        problem = problem.but(axis_names=(), axis_index_groups=None, resumed=not problem.axis_names)
         operands = operands._replace(moments=saved)
     return run(problem, operands, implementation).y, result_dots
 

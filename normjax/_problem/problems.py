@@ -88,6 +88,8 @@ class Norm(Problem):
     as_written: bool = False
     # Devices that share a set may each have another epsilon. No back end sees this option.
     epsilon_may_differ: bool = False
+    # A hint: the given moments are x's own, so a back end may measure them again in their place.
+    resumed: bool = dataclasses.field(default=False, metadata=_HINT)
 
     @property
     def whole_axes(self) -> tuple[int, ...]:

@@ -98,6 +98,10 @@ def backward(
 
 
 def _inner_forward(problem: Norm, operands: Operands) -> Results:
+    without_moments = operands._replace(moments=None)
+    if problem.resumed and _is_one_kernel(problem, without_moments):
+        # Reading the first pass's moments would split its kernel. MLP: 1.00 against 1.18.
+        operands = without_moments
     if _is_one_kernel(problem, operands):
         guard = None if problem.as_written else _nan_if_inf
         norm = _CHAINED.measure(problem, operands, guard=guard)
