@@ -9,7 +9,7 @@ from normjax._problem import steps
 from normjax._problem.operands import Gradients, Operands, Results
 from normjax._problem.problems import Problem
 
-Reason = str | None
+Reason = str | None  # why not, or None if there is no obstacle
 _TITLES = {"response": "local response norm", "unit_length": "L2 norm"}
 
 
@@ -28,13 +28,16 @@ class Passes(NamedTuple):
     # The operands and options that they know of. Other steps run around them as ordinary JAX, and
     # a call with anything else is declined.
     accepts: Callable[[Any, Operands], Collection[str]]
-    # Further reasons to decline, and to leave the default to another. All read only array types.
+    # Any further reason to decline. This, `accepts` and `is_slow` read only the arrays' types.
     decline: Callable[[Any, Operands], Reason] = lambda *_: None
+    # Whether to leave a call that it could take to another back end, unless asked for by name.
     is_slow: Callable[[Any, Operands], bool] = lambda *_: False
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
+    """One way to compute norms, on one platform or on all."""
+
     name: str  # what `implementation=` calls it; back ends for different platforms may share one
     platform: str | None  # as JAX's lowering names it; None for all
     priority: int | None  # the highest that serves is the default; None is never the default
@@ -45,16 +48,17 @@ class Backend:
     settings: Callable[[], Any] = lambda: None  # whatever else changes its code, such as tuning
 
     def decline(self, problem: Problem, operands: Operands) -> Reason:
-        if reason := self.unusable():
+        """Why it cannot compute this problem."""
+        passes = self.passes.get(problem.kind)
+        if passes is None:
+            return self.unusable() or _takes_no([problem.kind])
+        reason = self.unusable() or passes.decline(problem, operands)
+        if reason:
             return reason
-        if (passes := self.passes.get(problem.kind)) is None:
-            return f"it takes no {_TITLES.get(problem.kind, problem.kind)}"
-        if reason := passes.decline(problem, operands):
-            return reason
+        # Steps are never an obstacle, since they can run around it.
         known = {"x", "residual", *steps.BEFORE, *steps.AFTER, *passes.accepts(problem, operands)}
-        if unknown := sorted(problem.features(operands).keys() - known):
-            return f"it takes no {', '.join(_TITLES.get(name, name) for name in unknown)}"
-        return None
+        unknown = problem.features(operands).keys() - known
+        return _takes_no(unknown) if unknown else None
 
 
 BACKENDS: list[Backend] = []
@@ -66,12 +70,13 @@ def names() -> list[str]:
 
 def availability() -> dict[str, Reason]:
     """For each implementation, why this installation cannot run it, or None if it can."""
-    return {
-        each.name: (interfaces.FAILURE if each.is_kernel else None)
-        or each.unusable()
-        or each.absent()
-        for each in BACKENDS
-    }
+    reasons: dict[str, Reason] = {}
+    for backend in BACKENDS:
+        if backend.is_kernel and interfaces.FAILURE:
+            reasons[backend.name] = interfaces.FAILURE
+        else:
+            reasons[backend.name] = backend.unusable() or backend.absent()
+    return reasons
 
 
 def require(name: str, problem: Problem, operands: Operands) -> None:
@@ -84,14 +89,22 @@ def require(name: str, problem: Problem, operands: Operands) -> None:
 def choose(
     name: str | None, platform: str | None, kernels: bool, problem: Problem, operands: Operands
 ) -> Backend:
-    """The back end for a program on `platform`. Without `kernels`, none is the default."""
+    """The named back end, or else the default, for a program on `platform`.
+
+    Without `kernels`, the default is never a kernel.
+    """
     here = [each for each in BACKENDS if each.platform in (None, platform)]
     here.sort(key=lambda each: each.priority or 0, reverse=True)
     for backend in here:
-        default = name is None and backend.priority is not None and kernels >= backend.is_kernel
-        serves = (default or backend.name == name) and not backend.decline(problem, operands)
-        if serves and not (default and backend.passes[problem.kind].is_slow(problem, operands)):
+        if name is None:
+            may_serve = backend.priority is not None and (kernels or not backend.is_kernel)
+        else:
+            may_serve = backend.name == name
+        if not may_serve or backend.decline(problem, operands):
+            continue
+        if name is not None or not backend.passes[problem.kind].is_slow(problem, operands):
             return backend
+
     assert name is not None  # XLA serves every call
     require(name, problem, operands)  # vmap and sharding change the shapes after tracing
     own = " and ".join(str(each.platform) for each in BACKENDS if each.name == name)
@@ -113,3 +126,7 @@ class DeclinedError(ValueError):
             f"implementation={self.name!r} cannot serve this call: {self.reason}. "
             "Pass implementation=None to use the fastest one that can."
         )
+
+
+def _takes_no(features: Collection[str]) -> str:
+    return f"it takes no {', '.join(_TITLES.get(name, name) for name in sorted(features))}"

@@ -12,7 +12,9 @@ from normjax._problem.operands import Moments, Operands, Results, set_shape, sta
 from normjax._problem.problems import Problem
 
 
-def spec_like(spec: PartitionSpec, x_shape: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+def spec_like(
+    spec: PartitionSpec, x_shape: tuple[int, ...], shape: tuple[int, ...]
+) -> PartitionSpec:
     """How an array that broadcasts against x is sharded when x is sharded by `spec`."""
     entries = zip(spec, x_shape, shape, strict=False)
     return PartitionSpec(*(names if size == full else None for names, full, size in entries))
@@ -38,12 +40,16 @@ def align(x: jax.Array, arrays: Tree) -> Tree:
 
 
 def gather_axes(x: jax.Array, axes: tuple[int, ...], *, unless_divides: int = 1) -> jax.Array:
-    """x with no explicit sharding along `axes`, except into a number of shards that fits."""
+    """x with no explicit sharding along `axes`.
+
+    An axis stays sharded if its number of shards divides `unless_divides`.
+    """
     sharding = jax.typeof(x).sharding
     spec = list(sharding.spec)
     for axis, names in _named(sharding.spec).items():
-        each = names if isinstance(names, tuple) else (names,)
-        if axis in axes and unless_divides % math.prod(sharding.mesh.shape[n] for n in each):
+        mesh_axes = names if isinstance(names, tuple) else (names,)
+        shards = math.prod(sharding.mesh.shape[name] for name in mesh_axes)
+        if axis in axes and unless_divides % shards != 0:
             spec[axis] = None
     if spec == list(sharding.spec):
         return x
@@ -51,6 +57,7 @@ def gather_axes(x: jax.Array, axes: tuple[int, ...], *, unless_divides: int = 1)
 
 
 def result_types(problem: Problem, operands: Operands) -> Results:
+    """The results' abstract values, from those of the operands."""
     x: Any = operands.x
     moments = None
     if problem.returns_moments:
@@ -60,10 +67,13 @@ def result_types(problem: Problem, operands: Operands) -> Results:
             dtype=statistics_dtype(x.dtype),
             sharding=x.sharding.update(spec=spec_like(x.sharding.spec, x.shape, shape)),
         )
-        moment = varying.without(() if problem.axis_index_groups else problem.axis_names, moment)
+        if not problem.axis_index_groups:  # all devices along the named axes get the same moments
+            moment = varying.without(problem.axis_names, moment)
         moments = Moments(moment, moment, moment, moment)
-    return Results(x.update(dtype=problem.dtype), None if operands.residual is None else x, moments)
+    total = None if operands.residual is None else x
+    return Results(x.update(dtype=problem.dtype), total, moments)
 
 
 def _named(spec: PartitionSpec) -> dict[int, Any]:
+    """The mesh axes along each axis that is sharded."""
     return {axis: names for axis, names in enumerate(spec) if names is not None}

@@ -1,4 +1,8 @@
-"""`vmap` of an operation is the same operation, on arrays with one more axis."""
+"""`vmap` of an operation is the same operation, on arrays with one more axis.
+
+A rule takes `positions`, which says where each argument has the mapped axis, or None if it has
+none. It returns the results, and the same for them.
+"""
 
 import functools
 from collections.abc import Callable
@@ -18,7 +22,7 @@ def by_vmap(
     """Maps the plain formula instead."""
     function = functools.partial(plain, **static)
     results = jax.vmap(function, positions, axis_name=axis.name, axis_size=axis.size)(*args)
-    return results, jax.tree.map(lambda _: 0, results)
+    return results, _in_front(results)
 
 
 def forward(
@@ -35,11 +39,11 @@ def forward(
         return by_vmap(plain, axis, args, positions, problem=problem)
     operands = _operands(axis, args[0], positions[0], frozenset())
     results = operation(align(operands.x, operands), problem=problem.mapped(axis.name), **static)
-    found = jax.tree.map(lambda _: 0, results)
-    if axis.name in problem.axis_names:
+    result_positions = _in_front(results)
+    if axis.name in problem.axis_names:  # the examples share their statistics
         results = results._replace(moments=jax.tree.map(lambda each: each[0], results.moments))
-        found = found._replace(moments=None)
-    return results, found
+        result_positions = result_positions._replace(moments=None)
+    return results, result_positions
 
 
 def backward(
@@ -57,13 +61,16 @@ def backward(
         return by_vmap(plain, axis, args, positions, problem=problem, wanted=wanted)
     operands = _operands(axis, args[0], positions[0], wanted)
     saved = jax.tree.map(axis.to_front, args[1], positions[1])
-    if axis.name in problem.axis_names:
+    if axis.name in problem.axis_names:  # the examples share their statistics
         saved = jax.tree.map(lambda each: each[:1], saved)
-    aligned = align(
-        operands.x, (operands, saved, jax.tree.map(axis.to_front, args[2], positions[2]))
-    )
+    cotangents = jax.tree.map(axis.to_front, args[2], positions[2])
+    aligned = align(operands.x, (operands, saved, cotangents))
     gradients = operation(*aligned, problem=problem.mapped(axis.name), wanted=wanted, **static)
-    return gradients, jax.tree.map(lambda _: 0, gradients)
+    return gradients, _in_front(gradients)
+
+
+def _in_front(results: Tree) -> Tree:
+    return jax.tree.map(lambda _: 0, results)
 
 
 def _needs_plain(axis: MappedAxis, problem: Problem, positions: Any) -> bool:
@@ -73,16 +80,15 @@ def _needs_plain(axis: MappedAxis, problem: Problem, positions: Any) -> bool:
     return axis.size == 0
 
 
-def _operands(axis: MappedAxis, operands: Operands, positions: Any, wanted: Wanted) -> Any:
+def _operands(axis: MappedAxis, operands: Operands, positions: Any, wanted: Wanted) -> Operands:
     """Operands with the axis in front; it has size 1 in those that all examples can share."""
-    shared = {name for name, role in OPERANDS.items() if role.broadcasts} - wanted
 
     def share(array: jax.Array, position: int | None) -> jax.Array:
         return array[None] if position is None else axis.to_front(array, position)
 
-    return Operands(
-        *(
-            jax.tree.map(share if name in shared else axis.to_front, value, position)
-            for name, value, position in zip(Operands._fields, operands, positions, strict=True)
-        )
-    )
+    moved = {}
+    for name, role in OPERANDS.items():
+        # A gradient has its operand's shape, and each example needs its own.
+        move = share if role.broadcasts and name not in wanted else axis.to_front
+        moved[name] = jax.tree.map(move, getattr(operands, name), getattr(positions, name))
+    return Operands(**moved)

@@ -21,14 +21,16 @@ def lower(
     **static: Any,
 ) -> Lowered:
     """What computes `one_pass(backend, problem, operands, ...)` on the target."""
+    sharded = target.automatic_devices > 1
     # An exported program should run without normjax. And where shard_map leaves some mesh axes
     # automatic, XLA would gather a kernel's operands along them.
-    sharded = target.automatic_devices > 1
-    kernels = not (target.exported or (sharded and target.inside_shard_map))
-    backend = registry.choose(implementation, target.platform, kernels, problem, args[0])
+    kernels_suit = not target.exported and not (sharded and target.inside_shard_map)
+    backend = registry.choose(implementation, target.platform, kernels_suit, problem, args[0])
     compute = functools.partial(one_pass, backend, **static)
-    if not (backend.is_kernel and kernels and sharded):
+    if not (backend.is_kernel and kernels_suit and sharded):
         return Lowered(functools.partial(compute, problem.but(sharded=sharded)))
+
+    # XLA cannot divide a kernel among devices by itself.
     devices = target.automatic_devices
     name = partitioning.name_of(
         (target, backend.name, backend.settings(), one_pass.__name__),

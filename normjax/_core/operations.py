@@ -3,10 +3,18 @@
 `forward` is the norm. Its tangent is the linear operation `tangent`, whose transpose is `backward`.
 So reverse mode runs the forward and backward kernels, and keeps only x for the second, while
 forward mode and higher derivatives come from differentiating the XLA back end.
+
+    forward(operands)                     -> results
+    tangent(operands, saved, tangents)    -> the results' tangents
+    backward(operands, saved, cotangents) -> the operands' gradients
+
+`saved` is the forward pass's moments, or None. Each primitive also has a `_plain_` function, which
+computes it in ordinary JAX, for the transformations that have no rule of their own.
 """
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -89,12 +97,12 @@ def resume(
     return run(problem, operands, implementation).y, result_dots
 
 
-def saving_forward_results(primitive: Any, *_: Any, **__: Any) -> bool:
+def saving_forward_results(primitive: object, *_: object, **__: object) -> bool:
     """A `jax.checkpoint` policy that never runs the forward kernel twice."""
     return primitive is _forward.primitive
 
 
-def _plain_forward(operands: Operands, *, problem: Problem, **_: Any) -> Results:
+def _plain_forward(operands: Operands, *, problem: Problem, **_: object) -> Results:
     return fusion.forward(xla.PORTABLE, problem, operands)
 
 
@@ -108,6 +116,7 @@ PLAIN_CALL = _norm_in_plain_mode.__name__
 
 
 def _prune_forward(used: Results, args: tuple[Operands], *, problem: Problem, **static: Any) -> Any:
+    """Settings that leave out unused moments. If only the total is used, its two terms."""
     returns_moments = any(jax.tree.leaves(used.moments))
     if not (used.y or returns_moments):
         return args[0].x, args[0].residual
@@ -118,28 +127,38 @@ def _forward_jvp(
     args: tuple[Operands], tangents: tuple[Operands], *, problem: Problem, **static: Any
 ) -> tuple[Results, Results]:
     (operands,), (dots,) = args, tangents
-    keeps = problem.keeps_moments(operands)
-    keeping = problem.but(returns_moments=True) if keeps else problem
-    results = _forward(operands, problem=keeping, **static)
-    saved = results.moments if keeps else None
-    if keeping != problem:
-        results = results._replace(moments=None)
+    saved = None
+    if problem.keeps_moments(operands):
+        results = _forward(operands, problem=problem.but(returns_moments=True), **static)
+        saved = results.moments
+        if not problem.returns_moments:
+            results = results._replace(moments=None)
+    else:
+        results = _forward(operands, problem=problem, **static)
+
     has_total = results.total is not None
     if results.total is not None:
+        # The derivatives need only the sum, so the backward pass keeps one array and not two.
         operands = operands._replace(x=results.total, residual=None)
         dots = dots._replace(x=_add(dots.x, dots.residual), residual=None)
     return results, _tangent(operands, saved, dots, problem=problem, has_total=has_total, **static)
 
 
 def _tangent_types(
-    operands: Operands, *_: Any, problem: Problem, has_total: bool, **__: Any
-) -> Any:
+    operands: Operands, *_: object, problem: Problem, has_total: bool, **__: object
+) -> Results:
     types = array_types.result_types(problem, operands)
     return types._replace(total=operands.x if has_total else None)
 
 
 def _plain_tangent(
-    operands: Operands, _: Any, dots: Operands, *, problem: Problem, has_total: bool, **__: Any
+    operands: Operands,
+    _: object,
+    dots: Operands,
+    *,
+    problem: Problem,
+    has_total: bool,
+    **__: object,
 ) -> Results:
     def plain(operands: Operands) -> Results:
         results = _plain_forward(operands, problem=problem)
@@ -160,35 +179,46 @@ def _tangent_transpose(
     operands, saved, _ = args
     needed = [name for name, flags in linear[2]._asdict().items() if any(jax.tree.leaves(flags))]
     wanted = frozenset(name for name in needed if OPERANDS[name].gradient == "backward")
-    found: dict[str, Any] = {"x": cotangents.total}
+    gradients: dict[str, Any] = {"x": cotangents.total}  # all of it, if y has no cotangent
     if cotangents.y is not None and wanted:
         received = Cotangents(cotangents.y, cotangents.total if "x" in wanted else None)
         aligned = array_types.align(operands.x, (operands, saved, received))
-        found |= _backward(*aligned, problem=problem, wanted=wanted, implementation=implementation)
+        static = {"problem": problem, "wanted": wanted, "implementation": implementation}
+        gradients |= _backward(*aligned, **static)
 
-    def plain(changes: dict[str, Any]) -> Results:
-        return _plain_forward(operands.but(changes), problem=problem)
+    # The rest is rare, so it comes from autodiff, and no kernel has to know of it.
+    constants = [name for name in needed if OPERANDS[name].gradient == "autodiff"]
+    if cotangents.y is not None and constants:  # epsilon, and statistics given in place of x's own
+        _, pull_back = _plain_vjp(problem, operands, constants, "y")
+        gradients |= pull_back(cotangents.y)[0]
+    measured = [name for name in ("x", *steps.BEFORE) if name in wanted]
+    if measured and jax.tree.leaves(cotangents.moments):  # the loss reads the statistics too
+        moments, pull_back = _plain_vjp(problem, operands, measured, "moments")
+        (through_moments,) = pull_back(_zeros_for_none(moments, cotangents.moments))
+        for name, gradient in through_moments.items():
+            gradients[name] = _add(gradients.get(name), gradient)
+    return None, None, Operands(**gradients)
 
-    # Cotangents of epsilon and of statistics are rare, so no kernel has to know of them.
-    rare = {n: getattr(operands, n) for n in needed if OPERANDS[n].gradient == "autodiff"}
-    if cotangents.y is not None and rare:
-        found |= jax.vjp(lambda changes: plain(changes).y, rare)[1](cotangents.y)[0]
-    measured = {n: getattr(operands, n) for n in ("x", *steps.BEFORE) if n in wanted}
-    if measured and jax.tree.leaves(cotangents.moments):
-        moments, pull_back = jax.vjp(lambda changes: plain(changes).moments, measured)
-        (more,) = pull_back(_zeros_for_none(moments, cotangents.moments))
-        found |= {name: _add(found.get(name), each) for name, each in more.items()}
-    return None, None, Operands(**found)
+
+def _plain_vjp(
+    problem: Problem, operands: Operands, names: list[str], result: str
+) -> tuple[Any, Callable[..., tuple[Gradients]]]:
+    """`jax.vjp` of one result of the plain formula, with respect to the named operands."""
+
+    def plain(changes: dict[str, jax.Array]) -> jax.Array | Moments:
+        return getattr(_plain_forward(operands.but(changes), problem=problem), result)
+
+    return jax.vjp(plain, {name: getattr(operands, name) for name in names})
 
 
 def _plain_backward(
     operands: Operands,
-    _: Any,
+    _: object,
     cotangents: Cotangents,
     *,
     problem: Problem,
     wanted: Wanted,
-    **__: Any,
+    **__: object,
 ) -> Gradients:
     # Saved moments are only a cache: derivatives must see that they depend on x.
     return fusion.backward(xla.PORTABLE, problem, operands, None, cotangents, wanted)
@@ -202,18 +232,22 @@ def _backward_transpose(
     wanted: Wanted,
     **static: Any,
 ) -> tuple[None, None, Cotangents]:
+    """`backward` is linear in its cotangents, and its transpose is `tangent` again."""
     operands, saved, _ = args
     dots = Operands(**{"x": None} | gradients)  # type: ignore[arg-type]
     results = _tangent(operands, saved, dots, has_total=bool(linear[2].total), **static)
     return None, None, Cotangents(results.y, results.total)
 
 
-def _prune_backward(used: Gradients, _: Any, **static: Any) -> dict[str, Any]:
+def _prune_backward(used: Gradients, _: object, **static: Any) -> dict[str, Any]:
     return static | {"wanted": frozenset(name for name in used if used[name])}
 
 
-def _add(a: Any, b: Any) -> Any:
-    return b if a is None else a if b is None else a + b
+def _add(a: jax.Array | None, b: jax.Array | None) -> Any:
+    """The sum of two derivatives, where None is 0."""
+    if a is None:
+        return b
+    return a if b is None else a + b
 
 
 def _zeros_for_none(values: Any, cotangents: Any) -> Moments:

@@ -2,7 +2,8 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,29 +34,36 @@ def on_each_shard(
         return compute(problem, *jax.tree.unflatten(tree, leaves))
 
     def partition(_: Any, arg_types: Any, result_types: Tree) -> Any:
-        mesh, names = _mesh_of(device_grid(arg_types[0].sharding, len(shape)), len(shape), devices)
+        """XLA calls this with x's sharding, to learn what each device runs, and on what."""
+        grid = device_grid(arg_types[0].sharding, len(shape))
+        mesh, names = _mesh_of(grid, len(shape), devices)
         for axis, size in enumerate(shape):
-            if axis in whole_axes or size % np.prod([mesh.shape[name] for name in names[axis]]):
+            shards = math.prod(mesh.shape[name] for name in names[axis])
+            if axis in whole_axes or size % shards != 0:  # a kernel would count XLA's padding
                 names[axis] = ()
         spec = PartitionSpec(*(each or None for each in names))
+
+        def mesh_axes_along(axes: Iterable[int]) -> tuple[str, ...]:
+            return tuple(name for axis in axes for name in names[axis])
 
         def sharding(array: Any) -> NamedSharding:
             return NamedSharding(mesh, spec_like(spec, shape, array.shape))
 
         def sum_over_shards(gradient: jax.Array, full: Any) -> jax.Array:
             summed = [axis for axis, size in enumerate(shape) if full.shape[axis] != size]
-            return lax.psum(gradient, sum((names[axis] for axis in summed), ()))
+            return lax.psum(gradient, mesh_axes_along(summed))
 
         def local(*leaves: jax.Array) -> Tree:
             pooled = problem
             if args[0].moments is None:  # inference pools nothing
-                pooled = problem.but(axis_names=sum((names[axis] for axis in problem.axes), ()))
+                pooled = problem.but(axis_names=mesh_axes_along(problem.axes))
             # XLA calls this while compiling, too late for the constraints of an explicit mesh.
             with automatic_mesh(), precision.enough_for(leaves):
                 results = compute(pooled, *jax.tree.unflatten(tree, leaves))
-                if not isinstance(results, Results):
-                    return jax.tree.map(sum_over_shards, results, result_types)
-                return results
+                if isinstance(results, Results):
+                    return results
+                # A parameter's gradient so far covers only this shard's elements.
+                return jax.tree.map(sum_over_shards, results, result_types)
 
         return mesh, local, jax.tree.map(sharding, result_types), jax.tree.map(sharding, arg_types)
 
@@ -91,14 +99,16 @@ def _source_digest() -> str:
 def _sharding_rule(
     shape: tuple[int, ...], args: Sequence[Any], results: Sequence[Any], whole_axes: tuple[int, ...]
 ) -> tuple[str, dict[str, Any]]:
-    """Shardy's einsum-like rule: x's axes, with a name of its own for each broadcast axis."""
-    terms = [
-        " ".join(
-            f"x{axis}" if size == shape[axis] else f"b{index}_{axis}"
-            for axis, size in enumerate(array.shape)
-        )
-        for index, array in enumerate([*args, *results])
-    ]
+    """Shardy's einsum-like rule: x's axes, with a name of its own for each broadcast axis.
+
+    For x, a scale and y, it reads "x0 x1, b1_0 x1 -> x0 x1".
+    """
+    terms = []
+    for index, array in enumerate([*args, *results]):
+        factors = []
+        for axis, size in enumerate(array.shape):
+            factors.append(f"x{axis}" if size == shape[axis] else f"b{index}_{axis}")
+        terms.append(" ".join(factors))
     rule = f"{', '.join(terms[: len(args)])} -> {', '.join(terms[len(args) :])}"
     return rule, {"need_replication_factors": tuple(f"x{axis}" for axis in whole_axes)}
 
@@ -108,24 +118,34 @@ def _mesh_of(
 ) -> tuple[AbstractMesh, list[tuple[str, ...]]]:
     """A mesh that can express a grid of devices, and the mesh axes along each axis of the array.
 
-    Each run of evenly spaced device numbers is one mesh axis, and wider spacing comes first.
+    Each run of evenly spaced device numbers is one mesh axis, and wider spacing comes first. So the
+    grid [[0, 1, 2], [3, 4, 5]] has "every_3", of size 2, and then "every_1", of size 3. A grid that
+    no mesh can express leaves the array whole on each device.
     """
-    undivided: list[tuple[str, ...]] = [()] * rank
+    no_names: list[tuple[str, ...]] = [()] * rank
+    undivided = AbstractMesh((devices,), ("all",)), no_names
     if grid is None:
-        return AbstractMesh((devices,), ("all",)), undivided
-    sizes: dict[int, int] = {}
+        return undivided
+    sizes: dict[int, int] = {}  # of the mesh axes, by spacing
     names: list[tuple[str, ...]] = []
-    for axis in range(rank + 1):
-        numbers = np.moveaxis(grid, axis, 0).reshape(grid.shape[axis], -1)[:, 0]
-        names.append(())
-        while len(numbers) > 1:
-            spacing = int(numbers[1] - numbers[0])
-            even = numbers - numbers[0] == spacing * np.arange(len(numbers))
-            sizes[spacing] = size = len(numbers) if even.all() else int(even.argmin())
-            names[axis] = (f"every_{spacing}", *names[axis])
-            numbers = numbers[::size]
-    if np.prod(list(sizes.values())) != devices:
-        return AbstractMesh((devices,), ("all",)), undivided
+    for axis in range(rank + 1):  # the last holds replicas
+        runs = _even_runs(np.moveaxis(grid, axis, 0).reshape(grid.shape[axis], -1)[:, 0])
+        sizes.update(runs)
+        names.append(tuple(f"every_{spacing}" for spacing, _ in reversed(runs)))
+    if math.prod(sizes.values()) != devices:
+        return undivided
     spacings = sorted(sizes, reverse=True)
     mesh = AbstractMesh(tuple(sizes[s] for s in spacings), tuple(f"every_{s}" for s in spacings))
     return mesh, names[:rank]
+
+
+def _even_runs(numbers: np.ndarray) -> list[tuple[int, int]]:
+    """Spacings and lengths, innermost first: [0, 1, 4, 5] gives [(1, 2), (4, 2)]."""
+    runs = []
+    while len(numbers) > 1:
+        spacing = int(numbers[1] - numbers[0])
+        even = numbers - numbers[0] == spacing * np.arange(len(numbers))
+        length = len(numbers) if even.all() else int(even.argmin())
+        runs.append((spacing, length))
+        numbers = numbers[::length]
+    return runs

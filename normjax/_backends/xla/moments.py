@@ -1,4 +1,8 @@
-"""Means and variances that stay accurate far from zero: of an array, and of several pooled."""
+"""Means and variances that stay accurate far from zero: of an array, and of several pooled.
+
+`mean(x²) - mean(x)²` cancels when the mean is large. So a first estimate of the mean, the *shift*,
+is subtracted first, and the mean of what is left is the *offset*.
+"""
 
 import enum
 import math
@@ -62,8 +66,8 @@ class Estimate(enum.Enum):
     """Where the first estimate of a mean comes from."""
 
     ZERO = enum.auto()  # the one-pass algorithm, which loses digits far from 0
-    WHOLE = enum.auto()
-    SAMPLE = enum.auto()
+    WHOLE = enum.auto()  # the whole set, at the price of a pass
+    SAMPLE = enum.auto()  # a sixteenth of it
     # From the whole, by a chain of reductions with no slice, which a GPU runs as one kernel.
     CHAINED = enum.auto()
 
@@ -97,9 +101,12 @@ def moments_of(
         var = _mean(squared_magnitude(differences - sets.join(offset)), sets, mask)
     else:
         var = _mean(squared_magnitude(only_valid(differences, sets.join(mask))), sets, mask)
-        var = _variance(var, offset) if center else var
+        if center:
+            var = _variance(var, offset)
     moments = Moments(count, shift, offset, guard(var))
-    return _exact_if_constant(moments) if across_devices and center else moments
+    if across_devices and center:
+        return _exact_if_constant(moments)
+    return moments
 
 
 def pool(
@@ -108,11 +115,14 @@ def pool(
     guard: Guard = nan_if_infinite,
 ) -> Moments:
     """The moments of the union of several parts, weighted by count, in two rounds of sums."""
+    # The first round gives a common shift.
     weight = parts.count.astype(parts.shift.dtype)
     estimate = lax.stop_gradient(parts.shift + parts.offset)
     total_weight, total = sum_over_parts((weight, weight * estimate))
     count = total_weight.real
     shift = _settled(per_element(total, count))
+
+    # The second sums each part's differences from that shift, and their squares.
     distance = jnp.where(parts.count > 0, (parts.shift - shift) + parts.offset, 0)
     squares = (parts.var + squared_magnitude(distance)).astype(weight.dtype)
     first, second = sum_over_parts((weight * distance, weight * squares))
@@ -148,11 +158,13 @@ def _first_estimate(
 
 def _sample(x: jax.Array, sets: Sets, whole_batch: bool) -> jax.Array:
     """At least a sixteenth of each set, placed so that a trend leaves its mean near the whole's."""
-    joined, spare = sets.join(x), float(_SAMPLE)
+    joined = sets.join(x)
+    spare = float(_SAMPLE)  # the factor by which the sample may still shrink
     for axis in sets.joined_axes:
         size = joined.shape[axis]
-        # A second slice is worth its price only if it leaves much out.
-        if spare < 2 or not isinstance(size, int) or (whole_batch and axis == 0):
+        if spare < 2:  # a second slice is worth its price only if it leaves much out
+            break
+        if not isinstance(size, int) or (whole_batch and axis == 0):
             continue
         kept = math.ceil(size / spare)
         # Evenly spaced, except along the last axis, where that would read every cache line.
@@ -197,12 +209,16 @@ def _exact_if_constant(moments: Moments) -> Moments:
     count, shift, offset, var = moments
     rounding, noise = lax.stop_gradient((offset, var))
     constant = noise <= _NOISE * finite_square(rounding)
-    rounding, noise = (jnp.where(constant, each, 0) for each in (rounding, noise))
+    rounding, noise = jnp.where(constant, rounding, 0), jnp.where(constant, noise, 0)
     return Moments(count, _settled(shift + rounding), offset - rounding, var - noise)
 
 
 def _settled(shift: jax.Array) -> jax.Array:
-    """The same value, but no use of it can fuse with its division and skip the rounding."""
+    """The same value, rounded once and for all.
+
+    XLA could merge the division that made it into a subtraction that uses it, with no rounding in
+    between. Different uses would then see different shifts.
+    """
     if jnp.iscomplexobj(shift):
         return nan_if_infinite(shift)
     return jnp.maximum(shift, jnp.finfo(shift.dtype).min)  # keeps more of XLA's CPU fusion
@@ -221,7 +237,9 @@ def finite_square(x: jax.Array) -> jax.Array:
 
 
 def _count(x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None) -> jax.Array:
-    dtype = jnp.finfo(statistics_dtype(x.dtype)).dtype
+    """The number of valid elements in each set."""
+    dtype = jnp.finfo(statistics_dtype(x.dtype)).dtype  # real, even for complex x
+    # Along these axes the mask, if any, is broadcast.
     repeats = math.prod(x.shape[axis] for axis in axes if mask is None or mask.shape[axis] == 1)
     count = jnp.asarray(repeats, dtype)
     if mask is not None:

@@ -42,16 +42,19 @@ def backward(
 
 
 def _base_and_factor(problem: Response, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`base = kappa + coefficient * S`, and `base ** -beta`, which multiplies x."""
     squares = _window_sum(squared_magnitude(x), problem.axes, problem.before, problem.after)
     base = nan_if_infinite(problem.kappa + problem.coefficient * squares)
     if problem.kappa > 0:
         return base, _inverse_power(base, problem.beta)
+    # Without kappa, a window of zeros would give 0 / 0.
     all_zero = (base == 0) & (x == 0)
     base = jnp.where(all_zero, 1, base)
     return base, jnp.where(all_zero, 0, _inverse_power(base, problem.beta))
 
 
 def _inverse_power(base: jax.Array, beta: float) -> jax.Array:
+    """`base ** -beta`, by roots for the usual values, since a general power is slow."""
     if beta == 0.5:
         return lax.rsqrt(base)
     if beta == 0.75:
