@@ -81,7 +81,7 @@ def _plan(passes: Passes, problem: Problem, operands: Operands) -> _Plan:
     accepted = passes.accepts(problem, operands)
     adds_input_bias = operands.input_bias is not None and "input_bias" not in accepted
     if adds_input_bias:
-        operands = add_input_bias(operands)
+        operands = add_input_bias(problem, operands)
     split = split_steps(problem, operands, accepted)
     adds_residual = "residual" not in accepted or bool(split.before)
     return _Plan(split, adds_input_bias, adds_residual)

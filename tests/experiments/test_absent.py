@@ -76,6 +76,16 @@ def test_counts():
     assert program.collectives() == 1
 
 
+def test_a_kernel_pays_once_for_each_array_that_it_reads():
+    program = """
+ENTRY %main (pair: (f32[8], f32[64])) -> f32[8] {
+  %pair = (f32[8]{0}, f32[64]{0}) parameter(0)
+  ROOT %square = f32[8]{0} multiply(%pair#0, %pair#0)
+}
+"""
+    assert list(hlo.Program(program).kernels()) == [("%square", 32 + 32, 0)]
+
+
 def test_a_loop_counts_once_for_each_trip_and_moves_only_its_slices():
     # Each trip reads the index and a row of 32 bytes, and writes that row in place.
     assert list(hlo.Program(LOOP).kernels()) == [("%doubled", 4 + 32 + 32, 0)] * 6

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -46,7 +47,7 @@ class _Reader(NamedTuple):
 
 
 def forward(problem: Norm, operands: Operands) -> Results:
-    operands, total = add_residual(add_input_bias(operands), wide=True)
+    operands, total = add_residual(add_input_bias(problem, operands), wide=True)
     split = split_steps(problem, operands, formulas.ACCEPTED)
     y, _, moments = _inner_forward(split.inner, split.inner_operands())
     return Results(split.after.apply(y, problem.dtype), total, moments)
@@ -55,7 +56,7 @@ def forward(problem: Norm, operands: Operands) -> Results:
 def backward(
     problem: Norm, operands: Operands, saved: Moments | None, cotangents: Cotangents, wanted: Wanted
 ) -> Gradients:
-    split = split_steps(problem, add_input_bias(operands), formulas.ACCEPTED)
+    split = split_steps(problem, add_input_bias(problem, operands), formulas.ACCEPTED)
     reads_shortcut = _can_read_shortcut_gradient(split, cotangents.y)
     copies = [(split, cotangents.y)] * 3
     if split.before or (split.after and not reads_shortcut):
@@ -91,9 +92,10 @@ def backward(
         first = copies[0][0]
         gradients |= first.before.pull_back(first.operands.x, dx)
     if cotangents.total is not None:
-        gradients["x"] = _add_and_round(gradients["x"], cotangents.total)
+        gradients["x"] = widened(gradients["x"]) + widened(cotangents.total)
+    gradients["x"] = _cast_for_good(gradients["x"], operands.x.dtype)
     if operands.input_bias is not None:
-        gradients["input_bias"] = _sum_as_written(dx, operands.x, operands.input_bias)
+        gradients["input_bias"] = _sum_as_written(gradients["x"], operands.input_bias)
     return only_wanted(wanted, **gradients)
 
 
@@ -229,24 +231,25 @@ def _input_gradient(reader: _Reader, set_sums: Sums) -> jax.Array:
     return (dy * join(a) - (times_b(widened(x), join(root)) + join(c))).astype(x.dtype)
 
 
-def _add_and_round(dx: jax.Array, dtotal: jax.Array) -> jax.Array:
-    """`dx + dtotal`, in a form that XLA stores in x's dtype.
+def _cast_for_good(dx: jax.Array, dtype: np.dtype) -> jax.Array:
+    """A cast that XLA keeps, since it cannot see through `reduce_precision`.
 
-    The norm before this one widens the sum again. XLA would drop that pair of casts, and carry the
+    The norm before this one widens dx again. XLA would drop that pair of casts, and carry the
     gradient of a whole residual stream in float32.
     """
-    total = (widened(dx) + widened(dtotal)).astype(dtotal.dtype)
-    info = jnp.finfo(total.dtype)
-    return lax.reduce_precision(total, info.nexp, info.nmant)
+    if dtype.itemsize >= 4:
+        return dx
+    info = jnp.finfo(dtype)
+    return lax.reduce_precision(dx.astype(dtype), info.nexp, info.nmant)
 
 
-def _sum_as_written(dx: jax.Array, x: jax.Array, input_bias: jax.Array) -> jax.Array:
+def _sum_as_written(dx: jax.Array, input_bias: jax.Array) -> jax.Array:
     """The input bias's gradient, summed in x's dtype, as the layer that it belongs to would.
 
     The pass that makes dx has no room for a third sum in float32, beside the scale's and bias's.
     """
-    axes = [axis for axis, size in enumerate(input_bias.shape) if size != x.shape[axis]]
-    return widened(lax.expand_dims(lax.reduce_sum(dx.astype(x.dtype), axes), axes))
+    axes = [axis for axis, size in enumerate(input_bias.shape) if size != dx.shape[axis]]
+    return widened(lax.expand_dims(lax.reduce_sum(dx, axes), axes))
 
 
 def _hidden_ones(count: int, dtype: DTypeLike) -> list[jax.Array]:

@@ -121,10 +121,14 @@ def split_steps(problem: Problem, operands: Operands, accepted: Collection[str])
     return Split(before, inner, remaining, after)
 
 
-def add_input_bias(operands: Operands) -> Operands:
+def add_input_bias(problem: Problem, operands: Operands) -> Operands:
     """Operands whose x has the input's bias added: unlike the other steps, in x's own dtype."""
-    x = steps.apply(operands.x, input_bias=operands.input_bias)
-    return operands._replace(x=x, input_bias=None)
+    if operands.input_bias is None:
+        return operands
+    # With the channels joined, XLA can give the bias back to the convolution that it came from.
+    sets = Sets(operands.x.shape, problem.axes, problem.channel_axis)
+    x = steps.apply(sets.join(operands.x), input_bias=sets.join(operands.input_bias))
+    return operands._replace(x=sets.split(x), input_bias=None)
 
 
 def add_residual(operands: Operands, *, wide: bool) -> tuple[Operands, jax.Array | None]:
