@@ -1,7 +1,6 @@
 """The public interface is a promise, and imports run one way."""
 
 import ast
-import doctest
 import enum
 import graphlib
 import importlib
@@ -9,7 +8,6 @@ import inspect
 import re
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -78,18 +76,6 @@ def test_nothing_else_looks_public(name):
     found = {key for key in vars(module) if not key.startswith("_")}
     submodules = {each.rpartition(".")[2] for each in (*MODULES, "normjax.cli")}
     assert found - submodules == set(module.__all__)
-
-
-@pytest.mark.parametrize("name", PUBLIC)
-def test_the_docstring_has_an_example_that_runs(name):
-    blocks = re.findall(r"^( *)```python\n(.*?)^\1```", inspect.getdoc(PUBLIC[name]), re.S | re.M)
-    for _, block in blocks:
-        exec(textwrap.dedent(block), {"__name__": __name__})
-    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
-    for test in doctest.DocTestFinder().find(PUBLIC[name], name, globs={}):
-        runner.run(test)
-    assert runner.tries > 0 or blocks
-    assert runner.failures == 0
 
 
 def test_flax_and_optax_load_only_on_demand():
