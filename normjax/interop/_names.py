@@ -126,7 +126,7 @@ def name_parts(view: ModelView, naming: Naming, keys: Collection[str] = ()) -> l
         members = _members(part, stacks)
         all_paths += members.values()
         each = NamedPart(
-            **vars(part), members=members, options=_options(part, naming), renaming=renaming
+            **vars(part), members=members, options=_options(part, parts, naming), renaming=renaming
         )
         wanted = [name for name in part.variables if each.names(name)]
         is_skipped = all(renaming.module(path) is None for path in members.values())
@@ -264,7 +264,11 @@ def _check_patterns(per_layer: Mapping[str, Options], parts: list[Part]) -> None
             raise unmatched("per_layer", pattern, [dotted(part.path) for part in layers])
 
 
-def _options(part: Part, naming: Naming) -> dict[str, Any]:
+def _main_path(layer: Layer) -> Path:
+    return layer.path if layer.same_as is None else layer.same_as
+
+
+def _options(part: Part, parts: list[Part], naming: Naming) -> dict[str, Any]:
     if part.layer is None:
         return {}
     kind, options = part.layer.kind, {}
@@ -276,8 +280,12 @@ def _options(part: Part, naming: Naming) -> dict[str, Any]:
     for name, value in naming.for_norms.items():
         if value is not None and applies[name]:
             options[name] = value
+    # A shared norm has one set of settings, whichever of its paths a pattern names.
+    aliases, main = [part], _main_path(part.layer)
+    if part.is_norm and naming.per_layer:
+        aliases = [each for each in parts if each.layer and _main_path(each.layer) == main]
     for pattern, own in (naming.per_layer or {}).items():
-        if _matches(part, pattern):
+        if any(_matches(each, pattern) for each in aliases):
             options.update(own)
 
     allowed = ["dim", "transposed"] if kind is kinds.LINEAR else ["dim"]

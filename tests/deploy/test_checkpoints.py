@@ -133,6 +133,13 @@ def test_a_shared_layer_needs_one_of_its_names():
         load_torch_model(model, FULL | {"tied.weight": -SQUARE})
 
 
+def test_an_option_for_one_path_of_a_shared_norm_holds_for_all():
+    norm = make(layers.RMSNorm, 2)
+    state_dict = {"a.weight": SQUARE[0], "b.weight": SQUARE[0]}
+    load_torch_model(nnx.Dict(a=norm, b=norm), state_dict, per_layer={"a": {"eps": 0.5}})
+    assert norm.epsilon == 0.5
+
+
 def test_the_keys_say_where_a_stack_is():
     block = nnx.Dict(mlp=nnx.Dict(fc=linear(use_bias=False)))
     model = nnx.Dict(encoder=nnx.Dict(layer=stack(block, 2)))
