@@ -10,7 +10,7 @@ from normjax._ops.arguments import warn
 from normjax._tools.view.paths import Path, dotted, listing
 
 # Runs a model: `forward(variables, args, kwargs)`.
-Forward = Callable[[Any, Sequence[object], Mapping[str, object]], object]
+RunModel = Callable[[Any, Sequence[object], Mapping[str, object]], object]
 
 
 class TracedNorm(NamedTuple):
@@ -22,7 +22,7 @@ class TracedNorm(NamedTuple):
 
 
 def traced_norms(
-    forward: Forward, variables: object, args: Sequence[object], kwargs: Mapping[str, object]
+    forward: RunModel, variables: object, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> list[TracedNorm]:
     """The norms that the model computes on the user's example arguments."""
     # A new object for each variable, since `find_norms` tells arguments apart by identity.

@@ -16,6 +16,10 @@ class BatchRenorm(BatchNorm):
         r_max, d_max: the limits of the correction. They may be traced, as a schedule's are.
         warmup_steps: act as `BatchNorm` for this many updates of the moving statistics. With
             `debias` the first is always such, as there are no statistics yet to correct toward.
+        use_running_average, axis, momentum, force_float32_reductions: as in `BatchNorm`.
+        epsilon, dtype, param_dtype, use_fast_variance, axis_name, axis_index_groups: likewise.
+        use_scale, use_bias, scale_init, bias_init, unbiased_moving_var, debias: likewise.
+        gate_first, round_before_scale, activation, implementation: likewise.
 
     Example:
         >>> import jax, jax.numpy as jnp, normjax.linen

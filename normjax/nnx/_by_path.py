@@ -6,27 +6,27 @@ from typing import Any
 
 from flax import nnx
 
-from normjax.nnx._graph import Path
+from normjax.nnx._graph import GraphPath
 
 
-class ByPath(nnx.Pytree, Mapping[Path, nnx.Variable]):
+class ByPath(nnx.Pytree, Mapping[GraphPath, nnx.Variable]):
     """A mapping from paths to variables, whose keys in `nnx.state` are the paths' text.
 
     Flax's wrappers use tuples as keys. Checkpoint formats store a key as its text, such as
     `"('kernel',)"`, and a restore with no target gives that back, which no tuple matches.
     """
 
-    def __init__(self, variables: Mapping[Path, nnx.Variable]) -> None:
+    def __init__(self, variables: Mapping[GraphPath, nnx.Variable]) -> None:
         for path, variable in variables.items():
             self[path] = variable
 
-    def __getitem__(self, path: Path | str) -> nnx.Variable:
+    def __getitem__(self, path: GraphPath | str) -> nnx.Variable:
         return vars(self)[path_text(path)]
 
-    def __setitem__(self, path: Path | str, variable: nnx.Variable) -> None:
+    def __setitem__(self, path: GraphPath | str, variable: nnx.Variable) -> None:
         setattr(self, path_text(path), variable)
 
-    def __iter__(self) -> Iterator[Path]:
+    def __iter__(self) -> Iterator[GraphPath]:
         return (ast.literal_eval(name) for name in vars(self) if name.startswith("("))
 
     def __len__(self) -> int:
@@ -34,7 +34,7 @@ class ByPath(nnx.Pytree, Mapping[Path, nnx.Variable]):
 
     __hash__ = object.__hash__
 
-    def _graph_node_set_key(self, key: Path | str, value: Any) -> None:
+    def _graph_node_set_key(self, key: GraphPath | str, value: Any) -> None:
         """Lets `nnx.update` take a state with tuples as keys: Flax's, or an earlier normjax's."""
         if isinstance(key, tuple):
             nnx.update(self[key], value)
@@ -42,7 +42,7 @@ class ByPath(nnx.Pytree, Mapping[Path, nnx.Variable]):
             super()._graph_node_set_key(key, value)
 
 
-def by_path(variables: Mapping[Path, nnx.Variable]) -> Mapping[Path, nnx.Variable]:
+def by_path(variables: Mapping[GraphPath, nnx.Variable]) -> Mapping[GraphPath, nnx.Variable]:
     """`variables`, as a wrapper's attribute."""
     # `nnx.merge` pairs leaves by the order of their keys. Where 10 would sort before 2, a state
     # that was stored with tuples would silently give each weight another's variables.
@@ -51,7 +51,7 @@ def by_path(variables: Mapping[Path, nnx.Variable]) -> Mapping[Path, nnx.Variabl
     return nnx.data(ByPath(variables))
 
 
-def path_text(path: Path | str) -> str:
+def path_text(path: GraphPath | str) -> str:
     """The same for a path whose own keys are tuples or their text, as in nested wrappers."""
     if isinstance(path, str):
         return path

@@ -7,7 +7,7 @@ from flax import nnx
 
 from normjax._tools.view.paths import layer_name
 
-Path = tuple[Any, ...]
+GraphPath = tuple[Any, ...]  # as NNX has it: an index stays an int
 
 
 def check_module(model: Any) -> None:
@@ -18,7 +18,7 @@ def check_module(model: Any) -> None:
         )
 
 
-def graph_nodes(model: Any) -> dict[Path, Any]:
+def graph_nodes(model: Any) -> dict[GraphPath, Any]:
     """Everything in the model by path, with what is shared listed once."""
     nodes = dict(nnx.iter_graph(model, graph=True))
     hidden = [

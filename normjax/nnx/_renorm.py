@@ -21,6 +21,11 @@ class BatchRenorm(BatchNorm):
         r_max, d_max: the limits of the correction.
         warmup_steps: act as `BatchNorm` for this many updates of the moving statistics. With
             `debias` the first is always such, as there are no statistics yet to correct toward.
+        num_features, use_running_average, axis, momentum: as in `BatchNorm`.
+        epsilon, dtype, param_dtype, use_fast_variance, axis_name, axis_index_groups: likewise.
+        use_scale, use_bias, scale_init, bias_init, unbiased_moving_var, debias: likewise.
+        gate_first, round_before_scale, activation, implementation: likewise.
+        promote_dtype, rngs, scale_metadata, bias_metadata: likewise.
 
     Example:
         >>> import jax.numpy as jnp, normjax.nnx

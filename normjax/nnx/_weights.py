@@ -16,9 +16,9 @@ from normjax._layers.watching import TAG
 from normjax._ops import arguments
 from normjax.nnx._base import extends, promotes
 from normjax.nnx._by_path import by_path, path_text
-from normjax.nnx._graph import Path
+from normjax.nnx._graph import GraphPath
 
-Weights = dict[Path, jax.Array]
+Weights = dict[GraphPath, jax.Array]
 
 
 class WeightNorm(nnx.WeightNorm):
@@ -307,12 +307,14 @@ def _check_update_stats(value: Any, layer: nnx.Module) -> None:
     )
 
 
-def _parameters(layer: nnx.Module) -> dict[Path, nnx.Variable]:
+def _parameters(layer: nnx.Module) -> dict[GraphPath, nnx.Variable]:
     parameters = nnx.to_flat_state(nnx.state(layer, nnx.Param, graph=True))
     return {path: each for path, each in parameters if path[-1] != TAG}
 
 
-def _check_unchanged(wrapper: nnx.Module, found: Iterable[Path], known: Iterable[Path]) -> None:
+def _check_unchanged(
+    wrapper: nnx.Module, found: Iterable[GraphPath], known: Iterable[GraphPath]
+) -> None:
     changed = set(map(path_text, found)) ^ set(map(path_text, known))
     if changed:
         raise RuntimeError(
