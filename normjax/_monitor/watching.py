@@ -95,12 +95,17 @@ def _variance_error(
     worst = largest(error)
     if x is None:
         return worst
+    return rarely(worst > WORST_VARIANCE_ERROR, lambda: _worst_that_varies(error, x, axes), worst)
 
-    def without_constant_sets() -> jax.Array:
-        """A set of equal values has no digits to lose."""
+
+def _worst_that_varies(error: jax.Array, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """A set of equal values has no digits to lose."""
+    # Each of these two tests joins a pass that a GPU makes anyway, for its kind of set.
+    are_rows = axes == tuple(range(x.ndim - len(axes), x.ndim))
+    if are_rows or any(jax.typeof(x).sharding.spec):  # an explicit shard cannot be sliced
         return largest(jnp.where((x.max(axes) == x.min(axes)).reshape(error.shape), 0, error))
-
-    return rarely(worst > WORST_VARIANCE_ERROR, without_constant_sets, worst)
+    first = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
+    return jnp.max(jnp.where(x == first, 0, error.reshape(first.shape)), initial=0)
 
 
 def _is_at_fault(measures: Measures) -> jax.Array:

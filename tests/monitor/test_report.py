@@ -107,9 +107,10 @@ def flax_norm(module):
         (flax_norm(nn.LayerNorm()), X + 30, True),
         (flax_norm(nn.LayerNorm()), X.at[0].set(5.0), True),
         (flax_norm(nn.LayerNorm(use_fast_variance=False)), X + 1e4, True),
+        (flax_norm(nn.BatchNorm(False)), X.at[:, 0].set(50.0), True),
         (normjax.layer_norm, X + 1e4, True),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_one_pass_variance(norm, x, ok):
     report = jax.jit(normjax.monitor(norm))(x)[1].report()
