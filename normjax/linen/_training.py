@@ -5,7 +5,7 @@ loop and lifted transformation already carries to a batch norm.
 """
 
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from normjax._tools.batches import stream
 from normjax._tools.view import kinds
 from normjax.linen._calls import STATS
 from normjax.linen._convert import converted
-from normjax.linen._tracing import entries
+from normjax.linen._tracing import Key, entries
 from normjax.linen._unconverted import warn_when_ignored
 from normjax.linen._view import Variables, view_of_statistics
 from normjax.linen._weights import CONVERGING
@@ -162,11 +162,12 @@ def recalibrate(
 
     states = statistics.measuring_states(view_of_statistics({**fixed, **state}))
     changes = statistics.finish_recalibration(view, states, has_spectra=bool(spectra))
-    changes.values.update(_spectra(state))
+    for key, value in _spectra(state).items():
+        changes.values[key] = value
     return view.written(changes)
 
 
-def _spectra(variables: Variables) -> dict[Hashable, jax.Array]:
+def _spectra(variables: Variables) -> dict[Key, jax.Array]:
     """The `u` and `sigma` of every spectral norm, which Flax names as "Dense_0/kernel/u"."""
     endings = tuple(f"/{name}" for name in kinds.SPECTRAL_NORM.statistics)
     found = entries({name: tree for name, tree in variables.items() if name != "params"})
