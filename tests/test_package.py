@@ -80,7 +80,7 @@ def test_nothing_else_looks_public(name):
 
 def test_flax_and_optax_load_only_on_demand():
     script = (
-        "import sys, normjax; assert not {'flax', 'optax'} & set(sys.modules); "
+        "import sys, normjax; assert not {'flax', 'optax', 'matplotlib'} & set(sys.modules); "
         "normjax.nnx.BatchNorm, normjax.interop.load_torch; assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

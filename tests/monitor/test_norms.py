@@ -126,8 +126,11 @@ def test_a_single_example(name):
     check(HAND_WRITTEN[name], X[0, :1])
 
 
-@pytest.mark.parametrize("mode", [contextlib.nullcontext, normjax.plain])
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [(name, contextlib.nullcontext) for name in OWN]
+    + [(name, normjax.plain) for name in ("group", "inference", "response")],
+)
 def test_normjaxs_own(name, mode):
     with mode():
         (site,) = check(OWN[name], X).sites

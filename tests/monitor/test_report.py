@@ -1,8 +1,6 @@
 """The report names the first fault in the order of execution, and raises no false alarm."""
 
 import pickle
-import subprocess
-import sys
 
 import flax.linen as nn
 import jax
@@ -175,11 +173,6 @@ def test_plots():
     pyplot.close("all")
     with pytest.raises(ValueError, match="each of the 3 readings"):
         history[0].report().plot(history, steps=[1])
-
-
-def test_only_a_plot_imports_matplotlib():
-    code = "import sys, normjax; sys.exit('matplotlib' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_report_inside_jit_is_refused():

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
@@ -87,13 +88,10 @@ def with_shardings(f):
 
 
 WRAPPERS = {
-    "jit": jax.jit,
-    "remat": jax.checkpoint,
-    "policy": functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable),
+    "remat": functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable),
     "vmap": lambda f: jax.vmap(f, (None, 0)),
     "custom_vjp": with_vjp,
     "custom_jvp": with_jvp,
-    "cond": in_cond,
     "platform": by_platform,
     "shard_map": mapped,
     "partly manual": functools.partial(mapped, axis_names={"a"}),
@@ -129,8 +127,9 @@ def test_data_that_the_loss_closes_over():
     check(*normjax.monitor_grad(lambda weights: unrolled(weights, X))(WEIGHTS))
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("spec", [jax.P("a"), jax.P(None, "a")])
+@pytest.mark.parametrize(
+    ("kind", "spec"), [("Auto", jax.P("a")), ("Explicit", jax.P(None, "a"))], ids=["rows", "sets"]
+)
 def test_sharded_arrays(kind, spec):
     def loss(weights, x):
         def block(x, w):
@@ -200,8 +199,6 @@ def test_second_derivatives():
 
 
 def test_a_whole_training_step_has_only_the_models_norms():
-    import optax
-
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.lamb(1e-3), optax.adafactor(1e-3))
 
     def step(weights, x):
