@@ -44,8 +44,10 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 _FUSED_ACTIVATIONS = ACTIVATIONS | {"jax_relu": _jax_relu}
 
 
-def activate(z: jax.Array, name: str | None) -> jax.Array:
-    return z if name is None else _FUSED_ACTIVATIONS[name](z)
+def activate(z: jax.Array, activation: str | Callable[[jax.Array], jax.Array] | None) -> jax.Array:
+    if isinstance(activation, str):
+        activation = _FUSED_ACTIVATIONS[activation]
+    return z if activation is None else activation(z)
 
 
 def round_to(value: jax.Array, dtype: np.dtype) -> jax.Array:

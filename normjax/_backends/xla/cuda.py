@@ -2,7 +2,8 @@
 
 That compiler decides by a model of costs which values to store and which kernels to merge. Each
 workaround here steers one such decision, and says what it buys: bytes moved over Flax's, with it
-and without, from `make counts` for an H100. Remove one when a newer XLA no longer needs it.
+against without, from `make counts` for an H100, in bfloat16 unless stated. Remove one when a newer
+XLA no longer needs it.
 """
 
 import dataclasses
@@ -118,6 +119,7 @@ def _is_one_kernel(problem: Norm, operands: Operands) -> bool:
     """Whether the sets are rows short enough for XLA to normalize them in one kernel.
 
     It does so for a chain of whole reductions, if nothing else reads their results.
+    Layer norm, forward: 0.67 against 1.02. RMS norm: 1.00 against 1.50.
     """
     shape = operands.x.shape
     first = len(shape) - len(problem.axes)
@@ -128,7 +130,10 @@ def _is_one_kernel(problem: Norm, operands: Operands) -> bool:
 
 
 def _nan_if_inf(x: jax.Array) -> jax.Array:
-    """`nan_if_infinite` that reads x once, since a second read would split that one kernel."""
+    """`nan_if_infinite` that reads x once, since a second read would split that one kernel.
+
+    RMS norm, forward: 1.00 against 1.50.
+    """
     return lax.rem(x, jnp.asarray(jnp.finfo(x.dtype).max))
 
 
@@ -136,6 +141,7 @@ def _measure_again(problem: Norm, operands: Operands, saved: Moments | None) -> 
     """Leaves the moments of such rows unread, so that their forward pass stays one kernel.
 
     Measuring them again is nearly free, since the sets' sums read x anyway.
+    Layer norm, training: 0.88 against 1.37. RMS norm: 0.88 against 1.00.
     """
     if _is_one_kernel(problem, operands):
         saved = None
@@ -158,12 +164,27 @@ def _unshared_copies(split: Split, dy: jax.Array) -> list[tuple[Split, jax.Array
             return array * one.astype(array.dtype)
 
         before, inner, operands, after = split
+        if after.options.get("activation") == "jax_relu":
+            after = dataclasses.replace(after, options=after.options | {"activation": _wide_relu})
         before = dataclasses.replace(before, operands=jax.tree.map(times_one, before.operands))
         after = dataclasses.replace(after, operands=jax.tree.map(times_one, after.operands))
         operands = operands._replace(x=times_one(operands.x))
         return Split(before, inner, operands, after), times_one(dy)
 
     return [copy(one) for one in _hidden_ones(3, dy.dtype)]
+
+
+@jax.custom_jvp
+def _wide_relu(z: jax.Array) -> jax.Array:
+    """`jax.nn.relu`, with a slope that reads z itself, and not only whether it is positive.
+
+    XLA would work out `z > 0` in the forward pass, and keep it.
+    ResNet through `rewrite`, in peak memory: 1.00 against 1.07.
+    """
+    return jax.nn.relu(z)
+
+
+_wide_relu.defjvps(lambda tangent, _, z: jnp.where(z > 0, tangent * jnp.sign(z), 0))
 
 
 def _can_read_shortcut_gradient(split: Split, dy: jax.Array) -> bool:
@@ -187,6 +208,7 @@ def _sum_apart(norm: MeasuredNorm, dy: jax.Array) -> jax.Array | None:
     The kernel that makes dy, such as the gradient of a ReLU outside the norm, can take in one sum,
     but XLA refuses it two that are merged already. The barrier hides that both read dy. If nothing
     takes in the weighted sum, they still merge, because both read the shift.
+    ResNet: 1.00 against 1.05.
     """
     if 0 not in norm.problem.axes or not norm.problem.center or norm.operands.moments is not None:
         return None
@@ -199,6 +221,7 @@ def _rows_before_columns(for_parameters: _Reader, for_sets: _Reader) -> tuple[Su
     """The parameters' sums and the sets', with the first made to wait for the second.
 
     In the other order, the moments that `_measure_again` makes would need a pass of their own.
+    MLP in float32: 1.02 against 1.06.
     """
     set_sums = for_sets.norm.set_sums(for_sets.dy)
     inv_std, set_sums = lax.optimization_barrier((for_sets.norm.inv_std, set_sums))
@@ -212,6 +235,7 @@ def _input_gradient(reader: _Reader, set_sums: Sums) -> jax.Array:
     With more than three, XLA does not merge this pass with the sum for a convolution's bias.
     Leaving the shift in x costs 2**-13 of the largest `a * dy` at worst, a small part of the
     result's rounding: a set of bfloat16 values cannot lie much closer together than their spacing.
+    U-Net: 1.00 against 1.03.
     """
     norm, dy = reader
     operands, join = norm.operands, norm.sets.join
@@ -236,6 +260,7 @@ def _cast_for_good(dx: jax.Array, dtype: np.dtype) -> jax.Array:
 
     The norm before this one widens dx again. XLA would drop that pair of casts, and carry the
     gradient of a whole residual stream in float32.
+    Modulated U-Net through `rewrite`: 1.00 against 1.07.
     """
     if dtype.itemsize >= 4:
         return dx
@@ -247,6 +272,7 @@ def _sum_as_written(dx: jax.Array, input_bias: jax.Array) -> jax.Array:
     """The input bias's gradient, summed in x's dtype, as the layer that it belongs to would.
 
     The pass that makes dx has no room for a third sum in float32, beside the scale's and bias's.
+    MLP through `rewrite`: 0.89 against 1.00.
     """
     axes = [axis for axis, size in enumerate(input_bias.shape) if size != dx.shape[axis]]
     return widened(lax.expand_dims(lax.reduce_sum(dx, axes), axes))
