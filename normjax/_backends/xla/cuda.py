@@ -41,10 +41,12 @@ _LONGEST_FUSED_ROW = 16384
 
 
 class _Reader(NamedTuple):
-    """The norm and its output's cotangent, as one pass over the arrays reads them."""
+    """The arrays of the backward pass, as one of its kernels reads them."""
 
+    split: Split
     norm: MeasuredNorm
-    dy: jax.Array  # joined and wide
+    dy: jax.Array  # pulled back through the steps after the norm
+    after_gradients: Gradients  # of those steps' operands
 
 
 def forward(problem: Norm, operands: Operands) -> Results:
@@ -58,46 +60,55 @@ def backward(
     problem: Norm, operands: Operands, saved: Moments | None, cotangents: Cotangents, wanted: Wanted
 ) -> Gradients:
     split = split_steps(problem, add_input_bias(problem, operands), formulas.ACCEPTED)
-    reads_shortcut = _can_read_shortcut_gradient(split, cotangents.y)
-    copies = [(split, cotangents.y)] * 3
-    if split.before or (split.after and not reads_shortcut):
-        copies = _unshared_copies(split, cotangents.y)
+    for_x, for_parameters, for_sets = _readers(split, saved, cotangents.y)
 
-    # One copy each for x's gradient, the parameters' sums and the sets' sums.
-    measured = _measure_again(split.inner, copies[-1][0].inner_operands(), saved)
-    saved = measured.moments if operands.moments is None else None
-    readers, of_steps = [], []
-    for copy, dy in copies:
-        dy, gradients = copy.pull_back_after(_inner_forward, saved, dy)
-        if reads_shortcut:
-            dy = gradients["shortcut"] = lax.optimization_barrier(gradients["shortcut"])
-        norm = dataclasses.replace(measured, operands=copy.inner_operands())
-        readers.append(_Reader(norm, norm.read(dy)))
-        of_steps.append(gradients)
-    for_x, for_parameters, for_sets = readers
-
-    if measured.coefficient_shape:
-        plain = None if split.after else _sum_apart(measured, cotangents.y)
-        sums = for_sets.norm.sums(for_sets.dy, measured.coefficient_shape, plain)
-        parameter_sums, set_sums = measured.regroup(sums)
+    norm = for_sets.norm
+    if norm.coefficient_shape:  # one pair of sums serves both the parameters and the sets
+        plain = None if split.after else _sum_apart(norm, cotangents.y)
+        parameter_sums, set_sums = norm.regroup(
+            norm.sums(for_sets.dy, norm.coefficient_shape, plain)
+        )
     elif split.after:
         parameter_sums = for_parameters.norm.parameter_sums(for_parameters.dy)
-        set_sums = for_sets.norm.set_sums(for_sets.dy)
+        set_sums = norm.set_sums(for_sets.dy)
     else:
         parameter_sums, set_sums = _rows_before_columns(for_parameters, for_sets)
 
-    dx = measured.sets.split(_input_gradient(for_x, set_sums))
+    dx = norm.sets.split(_input_gradient(for_x.norm, for_x.dy, set_sums))
     gradients = {"x": dx, "scale": parameter_sums.weighted, "bias": parameter_sums.plain}
-    gradients |= of_steps[0]
+    gradients |= for_x.after_gradients
     if split.before:
-        first = copies[0][0]
-        gradients |= first.before.pull_back(first.operands.x, dx)
+        gradients |= for_x.split.before.pull_back(for_x.split.operands.x, dx)
     if cotangents.total is not None:
         gradients["x"] = widened(gradients["x"]) + widened(cotangents.total)
     gradients["x"] = _cast_for_good(gradients["x"], operands.x.dtype)
     if operands.input_bias is not None:
         gradients["input_bias"] = _sum_as_written(gradients["x"], operands.input_bias)
     return only_wanted(wanted, **gradients)
+
+
+def _readers(split: Split, saved: Moments | None, dy: jax.Array) -> list[_Reader]:
+    """A reader each for x's gradient, for the parameters' sums and for the sets' sums."""
+    reads_shortcut = _can_read_shortcut_gradient(split, dy)
+    if split.after.options.get("activation") == "jax_relu" and not reads_shortcut:
+        options = split.after.options | {"activation": _wide_relu}
+        split = split._replace(after=dataclasses.replace(split.after, options=options))
+    if split.before or (split.after and not reads_shortcut):
+        copies = _unshared_copies(split, dy)
+    else:
+        copies = [(split, dy)] * 3
+
+    for_sets, _ = copies[-1]
+    measured = _measure_again(split.inner, for_sets.inner_operands(), saved)
+    moments = measured.moments if split.operands.moments is None else None
+    readers = []
+    for copy, its_dy in copies:
+        inner_dy, gradients = copy.pull_back_after(_inner_forward, moments, its_dy)
+        if reads_shortcut:
+            inner_dy = gradients["shortcut"] = lax.optimization_barrier(gradients["shortcut"])
+        norm = dataclasses.replace(measured, operands=copy.inner_operands())
+        readers.append(_Reader(copy, norm, norm.read(inner_dy), gradients))
+    return readers
 
 
 def _inner_forward(problem: Norm, operands: Operands) -> Results:
@@ -164,8 +175,6 @@ def _unshared_copies(split: Split, dy: jax.Array) -> list[tuple[Split, jax.Array
             return array * one.astype(array.dtype)
 
         before, inner, operands, after = split
-        if after.options.get("activation") == "jax_relu":
-            after = dataclasses.replace(after, options=after.options | {"activation": _wide_relu})
         before = dataclasses.replace(before, operands=jax.tree.map(times_one, before.operands))
         after = dataclasses.replace(after, operands=jax.tree.map(times_one, after.operands))
         operands = operands._replace(x=times_one(operands.x))
@@ -229,7 +238,7 @@ def _rows_before_columns(for_parameters: _Reader, for_sets: _Reader) -> tuple[Su
     return waiting.parameter_sums(for_parameters.dy), set_sums
 
 
-def _input_gradient(reader: _Reader, set_sums: Sums) -> jax.Array:
+def _input_gradient(norm: MeasuredNorm, dy: jax.Array, set_sums: Sums) -> jax.Array:
     """x's gradient, in bfloat16 as `a * dy - b * x - c`: from three small arrays, and not five.
 
     With more than three, XLA does not merge this pass with the sum for a convolution's bias.
@@ -237,10 +246,9 @@ def _input_gradient(reader: _Reader, set_sums: Sums) -> jax.Array:
     result's rounding: a set of bfloat16 values cannot lie much closer together than their spacing.
     U-Net: 1.00 against 1.03.
     """
-    norm, dy = reader
     operands, join = norm.operands, norm.sets.join
-    plain_norm = norm.problem.center and operands.mask is None and operands.moments is None
-    if not (plain_norm and norm.coefficient_shape and operands.x.dtype == jnp.bfloat16):
+    whole_sets = norm.problem.center and operands.mask is None and operands.moments is None
+    if not (whole_sets and norm.coefficient_shape and operands.x.dtype == jnp.bfloat16):
         return norm.input_gradient(dy, set_sums)
     slope, intercept = norm.through_statistics(set_sums)
     # b is slope * inv_std, which could underflow, so the array holds its root, with its sign.
