@@ -1,7 +1,7 @@
 """Calls the norm kernels: once for each pass, or twice with a sum over devices between."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -224,10 +224,10 @@ class _Kernel:
         if operands.input_bias is not None:
             rounded = round_to(operands.input_bias.astype(self.wide), self.x.dtype)
             operands = operands._replace(input_bias=rounded)
-        packers = dict.fromkeys(_PARAMETERS, layout.pack_parameter)
+        packers: dict[str, Callable[[jax.Array], jax.Array]] = {"mask": layout.pack_mask}
+        packers |= dict.fromkeys(_PARAMETERS, layout.pack_parameter)
         packers |= dict.fromkeys(_STREAMS, layout.arrange)
-        packers["mask"] = layout.pack_mask
-        packers["epsilon"] = layout.pack_sets if epsilon_per_set else jnp.asarray
+        packers["epsilon"] = layout.pack_sets if epsilon_per_set else lambda one: one
         self.operands: Arrays = {}
         for name, pack in packers.items():
             if getattr(operands, name) is not None:
