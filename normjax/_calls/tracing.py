@@ -132,7 +132,8 @@ def _unbind(fn: Callable[..., Any]) -> tuple[Callable[..., Any], list[Any]]:
     """What `fn` holds that has to enter the trace, and `fn` as a function of that list too."""
     if type(fn) is functools.partial:
         function, bound = _unbind(fn.func)
-        given: dict[int | str, Any] = dict(enumerate(fn.args)) | fn.keywords
+        given: dict[Any, Any] = dict(enumerate(fn.args)) | fn.keywords
+        # It holds arguments by position, and keywords by name.
         entering = [key for key, value in given.items() if Template(value, _must_enter).taken]
 
         def call_partial(held: list[Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ list that it was given. A function that must stay the same function can notice a
 """
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -72,7 +73,7 @@ class Template:
             children = [self._take_apart(each) for each in value.values()]
             return _Branch(value, children, lambda values: dict(zip(keys, values, strict=True)))
         leaves, structure = jax.tree.flatten(value, is_leaf=lambda each: each is not value)
-        if jax.tree_util.treedef_is_leaf(structure) and structure.num_leaves == 1:
+        if len(leaves) == 1 and leaves[0] is value:
             return _Kept(value)
         children = [self._take_apart(each) for each in leaves]
         pairs = zip(children, leaves, strict=True)
@@ -80,7 +81,7 @@ class Template:
         # Even an empty list is copied, since the function may put its tracers there.
         if untouched and not isinstance(value, list | dict):
             return _Kept(value)
-        return _Branch(value, children, structure.unflatten)
+        return _Branch(value, children, functools.partial(jax.tree.unflatten, structure))
 
 
 class Filled:
@@ -97,7 +98,8 @@ class Filled:
 
     def edits(self) -> tuple[list[Edit], list[Any]]:
         """What has been changed in place, and the contents to apply each edit with."""
-        edits, contents = [], []
+        edits: list[Edit] = []
+        contents: list[Any] = []
         for original, now, before in self._mutable:
             if isinstance(now, list):
                 if list(map(id, now)) != list(map(id, before)):

@@ -86,7 +86,8 @@ def _batch(
         one = functools.partial(_run, program=program)
         return jax.vmap(one, positions, axis_name=axis.name, axis_size=axis.size)(fixed, argument)
 
-    results = deferred(mapped, *args, tuple(name for name in axis_names if name != axis.name))
+    other_names = tuple(name for name in axis_names if name != axis.name)
+    results = deferred(mapped, args[0], args[1], other_names)
     return results, [0] * len(results)
 
 

@@ -16,7 +16,7 @@ def enough_for(arrays: Iterable[object]) -> AbstractContextManager[object]:
     JAX differentiates and lowers a program after such a block has ended. What is traced then would
     be cut to 32 bits.
     """
-    if not jax.config.jax_enable_x64:
+    if not jax.enable_x64.value:
         for array in arrays:
             dtype = getattr(array, "dtype", None)
             if isinstance(dtype, np.dtype) and dtype in _WIDE:

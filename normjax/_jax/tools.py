@@ -43,9 +43,10 @@ def define_taylor_series(primitive: Any, plain: Callable[..., list[jax.Array]]) 
     def expand_body(args: Sequence[jax.Array], series: Any, *, jaxpr: Any, **_: Any) -> Any:
         return expand(jaxpr, args, series)
 
-    jet_rules[primitive] = expand_plain
+    rules: dict[Any, Any] = jet_rules
+    rules[primitive] = expand_plain
     # Some norms use `jax.checkpoint` inside, for which jet has no rule of its own.
-    jet_rules.setdefault(remat_p, expand_body)
+    rules.setdefault(remat_p, expand_body)
 
 
 def _run_inlined(program: programs.Program, inputs: Sequence[Any]) -> list[Any]:

@@ -49,7 +49,7 @@ def emit(site: Site, arrays: Mapping[Value, Any], implementation: str | None) ->
     results = _norm(problem, implementation, operands)
     if is_weighted:
         results = results._replace(moments=operands.moments)
-    values = {}
+    values: dict[Value, jax.Array] = {}
     if site.readers is not None:
         others = [arrays[each] for each in site.readers.operands]
         results, products = run_readers(site, problem, implementation, operands, results, others)
@@ -77,7 +77,7 @@ def _evaluate(
             return arranged[placed]
         if operand == number(1) - symbol(placed) and placed.value.dtype == bool:
             return ~arranged[placed]
-    terms = []
+    terms: list[Any] = []
     for monomial, coefficient in operand.terms.items():
         # In the program's order, so that each trace gives the same program.
         ordered = sorted(monomial, key=lambda pair: (pair[0].value.index, pair[0].axes))

@@ -34,13 +34,17 @@ def activation_of(z: Value) -> Activated | None:
 
     `maximum(z, 0)` is not one: where z is 0, its derivative is a half.
     """
-    nodes = reading_nodes(z)
+    readers = reading_nodes(z)
     if len(z.readers) == 1:
-        is_relu = nodes and equations.is_relu(nodes[0].equation)
-        return Activated("jax_relu", z, nodes[0].outputs[0], nodes) if is_relu else None
+        if readers and equations.is_relu(readers[0].equation):
+            return Activated("jax_relu", z, readers[0].outputs[0], readers)
+        return None
     # Every formula ends in a product or quotient, one or two operations after z.
-    later = [each for node in nodes if node.name == "mul" for each in reading_nodes(*node.outputs)]
-    for node in (*nodes, *later):
+    last_nodes = list(readers)
+    for reader in readers:
+        if reader.name == "mul":
+            last_nodes += reading_nodes(reader.outputs[0])
+    for node in last_nodes:
         found = _ending_in(node.outputs[0], z) if node.name in ("mul", "div") else None
         if found and all(each in found.nodes for each in z.readers):
             return found
@@ -49,15 +53,17 @@ def activation_of(z: Value) -> Activated | None:
 
 def gate_of(value: Value) -> Activated | None:
     """The `silu` that the value is, if it has one reader."""
-    for z in (
-        value.operands if value.operation in ("mul", "div") and len(value.readers) == 1 else ()
-    ):
-        if (found := _ending_in(value, z)) and found.name == "silu":
+    if value.operation not in ("mul", "div") or len(value.readers) != 1:
+        return None
+    for z in value.operands:
+        found = _ending_in(value, z)
+        if found and found.name == "silu":
             return found
     return None
 
 
 def _ending_in(result: Value, z: Value) -> Activated | None:
+    """The activation, if the result is one of z and nothing else reads the values between them."""
     nodes: list[Node] = []
     calls: list[tuple[str, Polynomial]] = []
 

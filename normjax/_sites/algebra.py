@@ -164,11 +164,10 @@ def _arithmetic(reading: Reading, value: Value, operands: Operands) -> Meaning:
         polynomials = [_unrounded(reading, each, value) for each in polynomials]
     alignment = alignments.joined(each.alignment for each in spread)
     if value.operation == "add":
-        for count, other in (polynomials, polynomials[::-1]):
-            divisor = reading.scope.as_divisor(count)
-            if divisor and (other.constant or 0) > 0:
-                added = divisor.added + (other.constant or 0)
-                return Meaning(symbol(divisor._replace(added=added)), alignment)
+        for count, term in (polynomials, polynomials[::-1]):
+            divisor, added = reading.scope.as_divisor(count), term.constant
+            if divisor and added and added > 0:
+                return Meaning(symbol(divisor._replace(added=divisor.added + added)), alignment)
     assert value.node is not None
     return Meaning(reading.scope.simplified(arithmetic(value.node, polynomials)), alignment)
 

@@ -1,4 +1,7 @@
-"""A program as a graph of values, with its plain `jit` calls opened."""
+"""A program as a graph of values, in which a norm can take the place of several operations.
+
+Plain `jit` calls are opened, since `jnp.var` and its like would otherwise hide half of a norm.
+"""
 
 import dataclasses
 import functools
@@ -31,6 +34,8 @@ class Producer(Protocol):
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
 class Value:
+    """An array of the program."""
+
     aval: Any
     node: "Node | None" = None
     constant: float | None = None  # if one known number fills it
@@ -63,6 +68,7 @@ class Value:
 
     @property
     def operation(self) -> str | None:
+        """The name of the primitive that computes it, unless a norm now does."""
         return None if self.node is None or self.replacement else self.node.name
 
     @property
@@ -91,6 +97,7 @@ class Value:
 
     @property
     def is_widened(self) -> bool:
+        """Whether it is a cast that rounds nothing."""
         if not self.is_cast:
             return False
         source = self.operands[0].dtype
@@ -99,9 +106,11 @@ class Value:
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
 class Node:
+    """An operation of the program."""
+
     name: str
-    trail: tuple[Equation, ...]
-    index: int
+    trail: tuple[Equation, ...]  # its equation, after those of the opened calls around it
+    index: int  # its place in the program's order
     operands: list[Value]
     outputs: list[Value] = dataclasses.field(default_factory=list)
     after: Value | None = None  # stands for the effect before this one
@@ -154,11 +163,13 @@ class Graph:
         if name in _SHARED:
             axes = [equation.params.get(key) for key in ("broadcast_dimensions", "dimensions")]
             key = (name, equation.outvars[0].aval, *map(_identity, inputs), *axes)
-            if (twin := self._shared.setdefault(key, node.outputs)) is not node.outputs:
-                self.twins.append((trail, twin[0]))
-                return twin
+            if key in self._shared:
+                self.twins.append((trail, self._shared[key][0]))
+                return self._shared[key]
+            self._shared[key] = node.outputs
         constant = constants.of_result(equation, [each.constant for each in inputs])
         node.outputs += [Value(each.aval, node, constant) for each in equation.outvars]
+        # A chain of stand-in values keeps effects alive and in order. Naming an axis is no effect.
         if equation.effects and name not in (*SUMS_OVER_DEVICES, "pvary"):
             node.after, self._last_effect = self._last_effect, Value(None, node)
         self.nodes.append(node)
@@ -166,11 +177,13 @@ class Graph:
 
     def replace(self, value: Value, producer: Producer) -> None:
         value.replacement = producer
-        if (last := max(each.index for each in producer.inputs)) >= value.index:
+        last = max(each.index for each in producer.inputs)
+        if last >= value.index:
             self._spans.append((value.index, last))
 
     def reaches(self, values: Iterable[Value], targets: Collection[Value]) -> bool:
         """Whether computing the values takes one of the targets."""
+        # Nothing before the targets can need them, except a norm that has taken a later operand.
         earliest = min(each.index for each in targets)
         for first, last in sorted(self._spans, reverse=True):
             if first < earliest <= last:
@@ -187,30 +200,37 @@ class Graph:
 
     def refresh(self) -> list[Producer]:
         """Finds what the results and effects need, and records those readers of each value."""
-        results = [*self.outputs, *filter(None, [self._last_effect])]
-        for value in (*self.inputs, *self.given, *(v for n in self.nodes for v in n.outputs)):
+        results = list(self.outputs)
+        if self._last_effect is not None:
+            results.append(self._last_effect)
+        for value in (*self.inputs, *self.given):
             value.readers = []
+        for node in self.nodes:
+            for value in node.outputs:
+                value.readers = []
         live: dict[Producer, None] = {}
         waiting: list[tuple[Value, Producer | None]] = [(each, None) for each in results]
         while waiting:
             value, reader = waiting.pop()
             value.readers.append(reader)
-            if (producer := value.producer) and producer not in live:
+            producer = value.producer
+            if producer is not None and producer not in live:
                 live[producer] = None
                 waiting += [(each, producer) for each in producer.inputs]
         return sorted(live, key=lambda each: each.index)
 
     def schedule(self) -> list[Producer]:
         """What is needed, each after its inputs and otherwise in the program's own order."""
-        done: dict[Producer | None, None] = {None: None}
+        done: dict[Producer, None] = {}  # a set that keeps its order
         waiting = self.refresh()[::-1]
         while waiting:
-            missing = [each.producer for each in waiting[-1].inputs if each.producer not in done]
+            needed = (each.producer for each in waiting[-1].inputs)
+            missing = [each for each in needed if each is not None and each not in done]
             if missing:
-                waiting += filter(None, missing)
+                waiting += missing
             else:
                 done[waiting.pop()] = None
-        return list(filter(None, done))
+        return list(done)
 
 
 def _identity(value: Value) -> object:

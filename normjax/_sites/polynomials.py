@@ -23,6 +23,8 @@ class Base(NamedTuple):
 
 
 class Polynomial:
+    """`terms` maps each monomial to its coefficient. Exponents may be negative, or fractions."""
+
     __slots__ = ("terms",)
 
     def __init__(self, terms: Iterable[tuple[Monomial, float]] = ()) -> None:
@@ -68,10 +70,15 @@ class Polynomial:
             # A root of a square is not the number, unless that is known to be positive.
             positive = coefficient > 0 and all(isinstance(s, Base) for s, _ in monomial)
             if (whole or positive) and 1e-60 < abs(coefficient) < 1e60:
-                factors = (symbol(s, e * exponent) for s, e in monomial)
-                return math.prod(factors, start=number(coefficient**exponent))  # type: ignore
+                result = number(coefficient**exponent)
+                for name, power in monomial:
+                    result *= symbol(name, power * exponent)
+                return result
         if whole and exponent >= 0:
-            return math.prod([self] * int(exponent), start=number(1))  # type: ignore
+            result = number(1)
+            for _ in range(int(exponent)):
+                result *= self
+            return result
         return symbol(Base(self), exponent)
 
     @property
@@ -80,6 +87,7 @@ class Polynomial:
 
     @property
     def constant(self) -> float | None:
+        """Its value, if it has no symbols."""
         return None if self.symbols else self.terms.get(UNIT, 0.0)
 
     def cofactor(self, monomial: Monomial) -> "Polynomial":
@@ -87,6 +95,7 @@ class Polynomial:
         return Polynomial((m - monomial, c) for m, c in self.terms.items() if monomial <= m)
 
     def multiple_of(self, other: "Polynomial") -> float | None:
+        """How many times the other it is, if it is a multiple."""
         if not self.terms or self.terms.keys() != other.terms.keys():
             return None
         first = next(iter(self.terms))

@@ -43,23 +43,24 @@ def _readers(graph: Graph, site: Site) -> Readers | None:
         return None
 
     made = _made_from_y(site)
-    nodes, operands = set(products), {}
-    waiting = [each for node in products for each in node.operands]
+    nodes = set(products)
+    operands: list[Value] = []
+    waiting = list(dict.fromkeys(each for node in products for each in node.operands))
     for value in waiting:
         if value is site.y:
             continue
         if value.node and (value in made or value.operation == BROADCAST):
             nodes.add(value.node)
-            waiting += [each for each in value.operands if each not in waiting]
+            waiting += [each for each in dict.fromkeys(value.operands) if each not in waiting]
         else:
-            operands[value] = None
+            operands.append(value)
 
     for value in made:
         if value is site.y or value.node in nodes:
             for reader in value.readers:
                 if reader not in nodes and not _lets_go(reader, value, site):
                     return None
-    readers = Readers(sorted(nodes, key=lambda node: node.index), list(operands))
+    readers = Readers(sorted(nodes, key=lambda node: node.index), operands)
     return None if graph.reaches(operands, {*site.gives, *readers.outputs}) else readers
 
 

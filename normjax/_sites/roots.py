@@ -65,7 +65,7 @@ def _divides_inside(call: Node) -> bool:
 def _under(root: Node) -> Iterator[tuple[Value, bool]]:
     """What the root is computed from, nearest first, and whether each is summed on the way."""
     waiting = collections.deque([(root.operands[0], False)])
-    seen = set()
+    seen: set[tuple[Value, bool]] = set()
     while waiting and len(seen) < _FARTHEST_BACK:
         value, is_summed = waiting.popleft()
         if (value, is_summed) in seen or value.constant is not None:
