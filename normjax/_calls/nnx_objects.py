@@ -43,12 +43,14 @@ class Crossing:
 
     def changes(self, returned: Sequence[Any]) -> Split:
         """Inside the trace, after the call. The graphdef is None if only values have changed."""
+        inside, given = self._inside, self._given
+        del self._inside, self._given  # they hold tracers
         with self._nnx.split_context(self) as context:
-            graphdef, state = context.split([*self._inside, *returned])
-        if graphdef.with_no_outer_index() != self._given.graphdef:
+            graphdef, state = context.split([*inside, *returned])
+        if graphdef.with_no_outer_index() != given.graphdef:
             return Split(graphdef, state)
         # Writing back no more than this lets a call read a model that an outer trace closes over.
-        before = dict(self._nnx.to_flat_state(self._given.state))
+        before = dict(self._nnx.to_flat_state(given.state))
         changed = []
         for path, variable in self._nnx.to_flat_state(state):
             if _leaf_ids(variable) != _leaf_ids(before[path]):

@@ -66,7 +66,8 @@ class Traced:
         objects = []
         if self._crossing:
             objects = self._crossing.update(Split(self._new_graphdef, state))
-        leaves = _merged(self._results.taken, arrays, objects)
+        next_array, next_object = iter(arrays), iter(objects)
+        leaves = [next(next_array if each else next_object) for each in self._results_are_arrays]
         result, contents, hidden_values = self._results.fill(leaves).value
         for edit, each in zip(self._edits, contents, strict=True):
             edit.apply(each)
@@ -108,13 +109,15 @@ class Traced:
         # Without objects among the arguments, an NNX object among the results is just a pytree.
         takes = _is_result if self._crossing else _is_tracer
         self._results = Template((result, contents, hidden_values), takes, arguments.originals)
+        results = self._results.release()
+        self._results_are_arrays = [_is_tracer(each) for each in results]
         changes = Split(None, None)
         if self._crossing:
-            changes = self._crossing.changes(list(filter(is_nnx_object, self._results.taken)))
+            changes = self._crossing.changes(list(filter(is_nnx_object, results)))
         self._new_graphdef = changes.graphdef
-        arrays = list(filter(_is_tracer, self._results.taken))
+        arrays = list(filter(_is_tracer, results))
         self._outputs = Template((arrays, changes.state), _is_tracer, inputs.originals)
-        return self._outputs.taken
+        return self._outputs.release()
 
 
 def is_array(value: object) -> bool:

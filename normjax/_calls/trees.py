@@ -5,6 +5,7 @@ list that it was given. A function that must stay the same function can notice a
 """
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +21,8 @@ class _Kept(NamedTuple):
     value: object
 
 
-class _Branch(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class _Branch:
     original: Any
     children: list["_Taken | _Kept | _Branch"]
     assemble: Callable[[list[Any]], Any]
@@ -57,21 +59,31 @@ class Template:
         self.taken: list[Any] = []
         self._takes = takes
         self._originals = originals or {}
+        self._branches: dict[int, _Branch] = {}  # by id, so that what is shared stays so
         self._root = self._take_apart(value)
 
     def fill(self, leaves: Sequence[Any]) -> "Filled":
         return Filled(self._root, self.taken, leaves)
 
+    def release(self) -> list[Any]:
+        """Gives up what was taken, and what held it. JAX's leak checker objects to kept tracers."""
+        for branch in self._branches.values():
+            branch.original = None
+        taken, self.taken = self.taken, [None] * len(self.taken)
+        return taken
+
     def _take_apart(self, value: Any) -> _Taken | _Kept | _Branch:
         if id(value) in self._originals:
             return _Kept(self._originals[id(value)])
+        if id(value) in self._branches:
+            return self._branches[id(value)]
         if self._takes(value):
             self.taken.append(value)
             return _Taken(len(self.taken) - 1)
         if type(value) is dict:
             keys = list(value)
             children = [self._take_apart(each) for each in value.values()]
-            return _Branch(value, children, lambda values: dict(zip(keys, values, strict=True)))
+            return self._branch(value, children, lambda new: dict(zip(keys, new, strict=True)))
         leaves, structure = jax.tree.flatten(value, is_leaf=lambda each: each is not value)
         if len(leaves) == 1 and leaves[0] is value:
             return _Kept(value)
@@ -81,7 +93,11 @@ class Template:
         # Even an empty list is copied, since the function may put its tracers there.
         if untouched and not isinstance(value, list | dict):
             return _Kept(value)
-        return _Branch(value, children, functools.partial(jax.tree.unflatten, structure))
+        return self._branch(value, children, functools.partial(jax.tree.unflatten, structure))
+
+    def _branch(self, value: Any, children: list[Any], assemble: Callable[..., Any]) -> _Branch:
+        self._branches[id(value)] = _Branch(value, children, assemble)
+        return self._branches[id(value)]
 
 
 class Filled:
@@ -92,7 +108,7 @@ class Filled:
     ) -> None:
         self.originals = {id(new): old for new, old in zip(leaves, taken, strict=True)}
         self._leaves = leaves
-        self._copies: dict[int, Any] = {}  # by the original's id, so that what was shared stays so
+        self._copies: dict[_Branch, Any] = {}
         self._mutable: list[tuple[Any, Any, Any]] = []  # original, copy, the copy as it began
         self.value = self._assemble(root)
 
@@ -119,10 +135,10 @@ class Filled:
         if isinstance(part, _Kept):
             return part.value
         original = part.original
-        if id(original) in self._copies:
-            return self._copies[id(original)]
+        if part in self._copies:
+            return self._copies[part]
         made = part.assemble([self._assemble(child) for child in part.children])
-        self._copies[id(original)] = made
+        self._copies[part] = made
         self.originals[id(made)] = original
         if isinstance(original, list | dict):
             self._mutable.append((original, made, copy.copy(made)))

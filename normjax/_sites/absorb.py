@@ -210,8 +210,12 @@ class _Tail:
         side = node.operands.index(self.value)
         weight, result = node.operands[1 - side], node.outputs[0]
         is_factor = not summed and len(shared[1 - side]) == len(weight.shape)
-        if not is_factor or weight.size == result.size or result.dtype != self.value.dtype:
+        if not is_factor or weight.size == result.size:
             return False
+        if result.dtype != self.value.dtype:
+            if result.dtype != np.float32 or self.value.dtype.itemsize > 4:
+                return False
+            self.rounded = self.rounded or self.value.dtype
         # The result has the shared dimensions first.
         rest = [each for each in range(len(result.shape)) if each not in shared[side]]
         alignment = alignments.transposed(self.alignment, self.value.shape, [*shared[side], *rest])

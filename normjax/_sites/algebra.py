@@ -321,19 +321,32 @@ def _reduce(reading: Reading, value: Value, operands: Operands) -> Meaning:
 
 
 def _dot(reading: Reading, value: Value, operands: Operands) -> Meaning:
-    """A sum of products, if every dimension is either summed or shared."""
+    """An elementwise product with the result's dimensions and the summed ones, and then its sum."""
     summed, shared = value.params["dimension_numbers"]
-    product, sides = number(1), []
-    for side, meaning in enumerate(operands):
-        order, shape = [*shared[side], *summed[side]], value.operands[side].shape
-        if meaning is None or len(order) != len(shape):
-            raise Opaque
-        product = reading.scope.simplified(product * meaning.polynomial)
-        sides.append(alignments.transposed(meaning.alignment, shape, order))
-    shape = tuple(shape[dimension] for dimension in order)
-    last_dimensions = list(range(len(shared[0]), len(shape)))
-    both = Meaning(product, alignments.joined(sides))
-    return _sum(reading, both, shape, last_dimensions, frozenset())
+    shape = (*value.shape, *(value.operands[0].shape[each] for each in summed[0]))
+    own_places = iter(range(len(shared[0]), len(value.shape)))
+    factors, places = [], []
+    for side, (operand, meaning) in enumerate(zip(value.operands, operands, strict=True)):
+        place = {dimension: i for i, dimension in enumerate(shared[side])}
+        place |= {dimension: len(value.shape) + i for i, dimension in enumerate(summed[side])}
+        places.append(
+            [place[d] if d in place else next(own_places) for d in range(len(operand.shape))]
+        )
+        polynomial, alignment = _spread(operand, meaning, operand)
+        factors.append(
+            Meaning(polynomial, alignments.moved(alignment, operand.shape, shape, places[-1]))
+        )
+
+    for side, operand in enumerate(value.operands):
+        is_mask = operands[side] is None and masks.origin(operand) in reading.counted
+        if is_mask and reading.looks_for_mask:
+            x = factors[1 - side].alignment
+            raise MaskFound(masks.mask_in(operand, shape, x, places[side]))
+    product = reading.scope.simplified(factors[0].polynomial * factors[1].polynomial)
+    both = Meaning(product, alignments.joined(each.alignment for each in factors))
+    if not summed[0]:
+        return both
+    return _sum(reading, both, shape, list(range(len(value.shape), len(shape))), frozenset())
 
 
 def _sum(

@@ -1,5 +1,6 @@
 """Finds the array that says which elements count, as a padded model's statistics have one."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -27,8 +28,13 @@ def origin(value: Value) -> Value:
     return value
 
 
-def mask_in(operand: Value, shape: Shape, x: Alignment) -> Mask:
-    """The mask that an elementwise operand is, in a result that lines up with x in this way."""
+def mask_in(
+    operand: Value, shape: Shape, x: Alignment, places: Sequence[int] | None = None
+) -> Mask:
+    """The mask that an elementwise operand is, in a result that lines up with x in this way.
+
+    `places` gives the result's dimension for each of the operand's, where they differ.
+    """
     source = origin(operand)
     path = [operand]
     while path[-1] is not source:
@@ -39,8 +45,8 @@ def mask_in(operand: Value, shape: Shape, x: Alignment) -> Mask:
         if value.operation == BROADCAST and not value.is_reshaped:
             dimensions = value.params["broadcast_dimensions"]
             own = alignments.moved(own, value.operands[0].shape, value.shape, dimensions)
-    if operand.shape != shape:
-        own = alignments.moved(own, operand.shape, shape, range(len(operand.shape)))
+    if places is not None or operand.shape != shape:
+        own = alignments.moved(own, operand.shape, shape, places or range(len(operand.shape)))
     negations = sum(value.operation == "not" for value in path[:-1])
     return Mask(source, alignments.axes_of_x_in(x | own, source), negations % 2 == 1)
 

@@ -77,7 +77,9 @@ def _apply(value: Value, operands: list[np.ndarray]) -> np.ndarray:
     if name in constants.RULES:
         return constants.RULES[name](*operands).astype(float)
     if name in SUMS:
-        return np.prod(np.broadcast_arrays(*operands), axis=0).sum(1, keepdims=True)
+        product = np.prod(np.broadcast_arrays(*operands), axis=0)
+        only_multiplies = name == "dot_general" and not value.params["dimension_numbers"][0][0]
+        return product if only_multiplies else product.sum(1, keepdims=True)
     if name in STACKS:
         return np.concatenate(np.broadcast_arrays(*operands))
     if name in PICKS:

@@ -47,12 +47,20 @@ def _forms_of_root(root: Node) -> Iterator[Value]:
     for value in values:
         yield value
         for reader in reading_nodes(value):
-            if reader.name == "dot_general" or exponent(reader) is not None:
+            if exponent(reader) is not None:
                 continue
             for result in reader.outputs:
-                passes = may_be_in_norm(result) or reader.name == "gather"
+                passes = _passes(result) or reader.name == "gather"
                 if passes and result not in values and len(values) < _FARTHEST_ON:
                     values.append(result)
+
+
+def _passes(value: Value) -> bool:
+    """Whether a search goes through it. A matrix product ends one, but a weighted sum does not."""
+    if value.operation != "dot_general":
+        return may_be_in_norm(value)
+    summed, shared = value.params["dimension_numbers"]
+    return any(len(each.shape) == len(summed[0]) + len(shared[0]) for each in value.operands)
 
 
 def _divides_inside(call: Node) -> bool:
@@ -74,7 +82,7 @@ def _under(root: Node) -> Iterator[tuple[Value, bool]]:
         is_summed |= value.operation in SUMS
         yield value, is_summed
         is_square = is_summed and _squared_in(value, frozenset()) is not None
-        if may_be_in_norm(value) and value.operation != "dot_general" and not is_square:
+        if _passes(value) and not is_square:
             waiting += [(each, is_summed) for each in value.operands]
 
 

@@ -131,6 +131,18 @@ def test_nnx_models_are_updated():
         assert_close(nnx.state(model, kept), nnx.state(reference, kept), 1e-5)
 
 
+def test_no_tracer_is_kept():
+    def loss(model, log, x):
+        log.append(model(x) @ x.T)
+        return {"loss": log[0].sum()}
+
+    def gradient(x):
+        return jax.grad(lambda x: normjax.rewrite(loss, recompute=True)(Gain(), [], x)["loss"])(x)
+
+    with jax.checking_leaks():
+        assert jax.eval_shape(gradient, X).shape == X.shape
+
+
 def test_nnx_objects_come_back_as_from_nnx_jit():
     @normjax.rewrite
     def function(model):

@@ -44,6 +44,13 @@ def masked(x, w):
     return (x - center) * lax.rsqrt(var(x, where=MASK) + E)
 
 
+def weighted_by_einsum(x, w):
+    weights = w[:2] ** 2
+    center = jnp.einsum("btd,b->td", x, weights) / weights.sum()
+    variance = jnp.einsum("b,btd->td", weights, (x - center) ** 2) / weights.sum()
+    return (x - center) * lax.rsqrt(variance + E)
+
+
 SPELLINGS = {
     "one pass": ("layer", (2,), lambda x, w: layer(x) * w),
     "jnp.var": ("layer", (2,), lambda x, w: (x - mean(x)) / jnp.sqrt(var(x) + E)),
@@ -62,6 +69,12 @@ SPELLINGS = {
         (2,),
         lambda x, w: x / jnp.sqrt(jnp.einsum("btd,btd->bt", x, x)[..., None] * (1 / 8) + E),
     ),
+    "all by einsum": (
+        "rms",
+        (2,),
+        lambda x, w: jnp.einsum("btd,bt,d->btd", x, lax.rsqrt((x * x).mean(-1) + E), w),
+    ),
+    "weights by einsum": ("batch", (0,), weighted_by_einsum),
     "length times root n": (
         "rms",
         (2,),

@@ -126,6 +126,10 @@ def llama(x, w):
     return w * rms(x.astype(jnp.float32)).astype(x.dtype)
 
 
+def llama_by_einsum(x, w):
+    return jnp.einsum("bd,d->bd", rms(x.astype(jnp.float32)).astype(x.dtype), w.astype(jnp.float32))
+
+
 def rounded_then_activated(x, w):
     return nn.silu((rms(x.astype(jnp.float32)) * w).astype(x.dtype).astype(jnp.float32))
 
@@ -136,6 +140,7 @@ def rounded_then_activated(x, w):
         (llama, ("round_before_scale", "scale")),
         (lambda x, w: llama(x, w.astype(jnp.float32)), ("round_before_scale", "scale")),
         (lambda x, w: nn.relu((rms(x.astype(jnp.float32)) * w).astype(x.dtype)), ("scale", "relu")),
+        (llama_by_einsum, ("round_before_scale", "scale")),
         (rounded_then_activated, ("scale",)),
     ],
 )
