@@ -131,13 +131,15 @@ class Loops {
         steps_(call, extras_) {}
 
   NORMJAX_NESTED void Measure(const Box& box, const Totals<T>& totals) {
-    Sum(box, totals, NORMJAX_DOES(kMasking), [&](const auto& spot, Sums<T>& sums) NORMJAX_NESTED {
-      Element element = Read(spot);
-      const V d = spot.Fresh(Keep(element.valid, element.d));
-      sums.first += d;
-      sums.second = Fma(d, d, sums.second);
-      if (kExtras & kMasking) sums.third += spot.Fresh(Keep(element.valid, Splat<T>(1)));
-    });
+    Sum<kMeasure>(box, totals, NORMJAX_DOES(kMasking),
+                  [&](const auto& spot, Sums<T>& sums) NORMJAX_NESTED {
+                    Element element = Read(spot);
+                    const V d = spot.Fresh(Keep(element.valid, element.d));
+                    sums.first += d;
+                    sums.second = Fma(d, d, sums.second);
+                    if (kExtras & kMasking)
+                      sums.third += spot.Fresh(Keep(element.valid, Splat<T>(1)));
+                  });
   }
 
   NORMJAX_NESTED void Normalize(const NormCall& call, const Box& box) {
@@ -167,7 +169,7 @@ class Loops {
     const Y* const dy = static_cast<const Y*>(call.dy);
     // With the sum of d too, each channel's sum of dx follows from its totals.
     const bool sums_d = !kElementwise && NORMJAX_DOES(kInputBias);
-    Sum(box, totals, sums_d, [&](const auto& spot, Sums<T>& sums) NORMJAX_NESTED {
+    Sum<kMeasureGradient>(box, totals, sums_d, [&](const auto& spot, Sums<T>& sums) NORMJAX_NESTED {
       const V d = Read(spot).d;
       const V z = Outer(spot, Inner(spot, d));
       V g = steps_.template AfterGradient<false>(spot, z, spot.Get(dy + start_));
@@ -232,9 +234,11 @@ class Loops {
     });
   }
 
-  template <class Add>
+  template <Pass kPass, class Add>
   NORMJAX_NESTED void Sum(const Box& box, const Totals<T>& totals, bool has_third, const Add& add) {
-    const auto seek = [&](Index row, Index channel) NORMJAX_NESTED { Seek(row, channel); };
+    const auto seek = [&](Index row, Index channel) NORMJAX_NESTED {
+      kPass == kMeasure ? SeekX(row, channel) : Seek(row, channel);
+    };
     if constexpr (kAcross) {
       SumAcross<T, End<T, kAsks>>(box, totals, has_third, seek, add);
     } else {
@@ -244,14 +248,20 @@ class Loops {
 
   // Moves to a line.
   NORMJAX_INLINE void Seek(Index row, Index channel) {
-    start_ = place_.Start(row, channel);
-    position_ = kElementwise ? first_position_ + (kAcross ? row : 0) : channel;
-    steps_.Seek(start_);
-    shift_.Seek(channel);
+    SeekX(row, channel);
     gain_.Seek(channel);
     base_.Seek(channel);
     scale_.Seek(position_);
     bias_.Seek(position_);
+  }
+
+  // The same, but only for `Read`. One `Measure` serves both kinds of scale and bias, so it must
+  // not index them.
+  NORMJAX_INLINE void SeekX(Index row, Index channel) {
+    start_ = place_.Start(row, channel);
+    position_ = kElementwise ? first_position_ + (kAcross ? row : 0) : channel;
+    steps_.Seek(start_);
+    shift_.Seek(channel);
     if (NORMJAX_DOES(kInputBias)) input_bias_.Seek(position_);
     if (NORMJAX_DOES(kMasking)) {
       line_mask_ = mask_ + mask_place_.Start(row, channel);
