@@ -9,6 +9,7 @@ import os
 
 import jax
 import pytest
+from jax.interpreters import partial_eval
 
 import normjax
 from tests.rewrite.helpers import assert_rule, quickly, with_gradients
@@ -45,6 +46,12 @@ def through_a_dict(rewrite, program):
 CALLS = [directly, by_a_partial, as_a_model, through_a_dict, directly]
 
 
+def live_text(function, args):
+    """The program, without what no result needs."""
+    jaxpr = jax.make_jaxpr(function)(*args).jaxpr
+    return str(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+
+
 @pytest.mark.usefixtures("x64")
 @pytest.mark.filterwarnings("ignore:rewrite found no norm", "ignore:recompute=True saves nothing")
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
@@ -70,6 +77,6 @@ def test_the_meaning_is_kept(seed):
     certain = sum(each in ("outside", "n - 1", "stopped", "floor") for each in program.norms)
     assert len(report.skipped) >= certain * copies, report
     if program.hints:
-        ours, theirs = (str(jax.make_jaxpr(each)(*args)) for each in (rewritten, program))
+        ours, theirs = (live_text(each, args) for each in (rewritten, program))
         assert ours.count("hint ") == theirs.count("hint ")
         assert ours.count("sharding_constraint") == theirs.count("sharding_constraint")
