@@ -12,6 +12,7 @@ from sphinx.application import Sphinx
 from sphinx.domains.python import PyClasslike
 from sphinx.environment import BuildEnvironment
 from sphinx.util import logging
+from sphinx.util.inspect import stringify_signature
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))  # the reference is read from the source, so it needs no kernels
@@ -28,7 +29,7 @@ extensions = [
 
 myst_heading_anchors = 4  # so that links to headings work here as they do in the repository
 highlight_language = "text"
-smartquotes = False  # "relu" in a docstring is code
+smartquotes_action = "D"  # dashes only: "relu" in a docstring is code
 default_role = "py:obj"  # `layer_norm` in a docstring links to that function
 
 templates_path = ["_templates"]
@@ -72,9 +73,14 @@ def translate_fences(app: Sphinx, *event: object) -> None:
     lines[:] = FENCED_BLOCK.sub(directive, "\n".join(lines)).split("\n")
 
 
-def hide_opaque_defaults(app: Sphinx, *event: str | None) -> tuple[str | None, str | None]:
-    """Shows a default such as `<function zeros>` as `...`."""
+def tidy_signature(
+    app: Sphinx, kind: str, name: str, value: object, *event: str | None
+) -> tuple[str | None, str | None]:
+    """Shows an NNX layer's own arguments, and a default such as `<function zeros>` as `...`."""
     signature, returns = event[-2:]
+    if kind == "class" and signature == "(*args, **kwargs)":  # that of NNX's metaclass
+        own = inspect.signature(functools.partial(value.__init__, "self"))
+        signature = stringify_signature(own, show_annotation=False, show_return_annotation=False)
     return signature and OPAQUE_DEFAULT.sub("=...", signature), returns
 
 
@@ -95,6 +101,6 @@ def require_every_public_name(app: Sphinx, environment: BuildEnvironment) -> Non
 def setup(app: Sphinx) -> None:
     app.add_directive_to_domain("py", "class", PublicClass, override=True)
     app.connect("autodoc-process-docstring", translate_fences, priority=100)  # before napoleon
-    app.connect("autodoc-process-signature", hide_opaque_defaults)
+    app.connect("autodoc-process-signature", tidy_signature)
     app.connect("autodoc-skip-member", skip_fields)
     app.connect("env-check-consistency", require_every_public_name)

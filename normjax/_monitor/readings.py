@@ -62,7 +62,7 @@ class Readings(Mapping[str, Reading]):
         }
 
     def report(self) -> Report:
-        """A table to print, which also has `.ok`, `.first` and `.plot()`."""
+        """A table to print, which also has the attributes `ok` and `first`, and `plot()`."""
         return Report(tuple(rows_of(self.sites, self.readings)), self.unread)
 
 
