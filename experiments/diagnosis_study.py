@@ -271,7 +271,7 @@ def study_transformers(seeds: range) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=15, help="for each network and batch size")
+    parser.add_argument("--seeds", type=int, default=5, help="for each network and batch size")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4, 16, 64])
     parser.add_argument("--examples", type=int, default=128, help="how many diagnose sees")
@@ -281,7 +281,7 @@ def main() -> None:
     if given.only != "transformers":
         study_batch_norms(range(first, first + given.seeds), given.batch_sizes, given.examples)
     if given.only != "batch-norms":
-        study_transformers(range(first, first + 2 * given.seeds))
+        study_transformers(range(first, first + 2 * given.seeds * len(given.batch_sizes)))
 
 
 if __name__ == "__main__":
