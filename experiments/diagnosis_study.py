@@ -176,7 +176,7 @@ def trials(
         x = data[0] * np.float32(scenario.gain) + np.float32(scenario.offset)
         rows = shown[np.argsort(labels[shown])] if scenario.forgets_eval else shown
         batches = x[rows].reshape(-1, 1 if scenario.one_by_one else size, 64)
-        unseen_scores = []
+        unseen_scores: list[float] = []
 
         def score(
             model: Network, x: np.ndarray = x, found: list[float] = unseen_scores
@@ -233,7 +233,9 @@ def _advice_row(outcomes: list[Outcome]) -> list[str]:
         advised & (after < before - _NOTABLE),
         ~advised & (after > before + _NOTABLE),
     )
-    return [f"{each.mean():.2f}" for each in means] + [str(each.sum()) for each in counts]
+    return [f"{each.mean():.2f}" for each in means] + [
+        str(np.count_nonzero(each)) for each in counts
+    ]
 
 
 def study_batch_norms(seeds: range, sizes: list[int], examples: int) -> None:

@@ -101,5 +101,5 @@ def _tagged(variables: Variables) -> tuple[Variables, Positions]:
 
 
 def _identify(layer: nn.Module) -> tuple[str, jax.Array | None]:
-    tag = layer.get_variable(STATS, TAG, layer.get_variable("params", TAG))
+    tag: jax.Array | None = layer.get_variable(STATS, TAG, layer.get_variable("params", TAG))
     return dotted(layer.path), tag

@@ -64,7 +64,7 @@ class WeightNorm(nnx.WeightNorm):
                 path: nnx.Param(self.scale_init(kwargs["rngs"].params(), shape, self.param_dtype))
                 for path, shape in shapes.items()
             }
-            self.scales = by_path(scales)
+            self.scales = by_path(scales)  # type: ignore[assignment]
         else:
             # With no scale, nothing else would tell a stack of layers from one larger weight.
             self.weight_rank = next((w.ndim for w in found.values()), None)
@@ -169,7 +169,7 @@ class SpectralNorm(nnx.SpectralNorm):
             self.variable_filter = nnx.filterlib.to_predicate(variable_filter)
         found = self._weights()
         kept = {path: each for path, each in self.batch_stats.items() if path[:-1] in found}
-        self.batch_stats = by_path(kept)
+        self.batch_stats = by_path(kept)  # type: ignore[assignment]
         if not found:
             weights.warn_of_no_weights(self, weights.MATRICES)
         elif variable_filter is None:
@@ -279,7 +279,7 @@ def converge_spectra(model: nnx.Module) -> None:
         if not isinstance(twin, WeightNorm | SpectralNorm):
             upgrade_wrapper(twin)
         if twin.baked:
-            normalized = {}
+            normalized: Weights = {}
         elif isinstance(twin, SpectralNorm):
             twin._converge()
             normalized, _ = twin._normalized(twin._stack_rank())

@@ -163,5 +163,6 @@ def _calls_in(note: Note, positions: Positions) -> Iterator[Call]:
         if summary.tag is None:
             member = positions.by_loops(site.path, lengths, steps)
         else:
-            member = positions.by_tag(*map(int, summary.tag), site.tag_size)
+            first, last = summary.tag
+            member = positions.by_tag(int(first), int(last), site.tag_size)
         yield Call(note.place.order(steps), member, site, summary)

@@ -25,7 +25,8 @@ def in_order(run: Run) -> Iterator[tuple[Hashable, Call | Row]]:
     A layer's own reading follows its call. Any other is of a norm that is no layer.
     """
     waiting = None
-    for event in sorted([*run.calls, *run.readings], key=lambda event: event.order):
+    events: list[Call | Row] = [*run.calls, *run.readings]
+    for event in sorted(events, key=lambda event: event.order):
         if isinstance(event, Call):
             waiting = event.key
             yield event.key, event
@@ -56,8 +57,8 @@ def blames(run: Run) -> Iterator[Blame]:
             key = Member(last.member.path, None)  # one reading covers a whole stack under `vmap`
         if isinstance(event, Row) and event.fault is Fault.DIGITS:
             share = event.values["variance_error"]
-            evidence = f"rounding makes up about {share:.0%} of its variance, mean(x²) - mean(x)²"
-            yield Blame(key, "lost-digits", evidence)
+            rounding = f"rounding makes up about {share:.0%} of its variance, mean(x²) - mean(x)²"
+            yield Blame(key, "lost-digits", rounding)
         evidence = _overflow_in_call(event) if isinstance(event, Call) else _overflow_in(event)
         if evidence:
             yield Blame(key, "not-finite", evidence)
