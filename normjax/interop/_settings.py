@@ -8,6 +8,7 @@ from flax import nnx
 
 from normjax._tools.view.model import Changes, ModelView, Setting
 from normjax._tools.view.paths import Path, dotted, listing
+from normjax.interop._freezable import FreezableSettings, unpacked
 from normjax.interop._torch_conventions import number
 from normjax.nnx._view import NnxView, view_of
 
@@ -27,7 +28,7 @@ def norm_settings(model: nnx.Module, *, version: Literal[1, 2] = 2) -> Settings:
     Args:
         model: Its norms may be normjax's or Flax's.
         version: 1 leaves out `frozen`. Orbax needs that as the target for settings that were saved
-            without it.
+            without it, if the model has a `RunningNorm`.
 
     Returns:
         Each norm's settings, by its dotted path.
@@ -60,8 +61,10 @@ def restore_norm_settings(model: nnx.Module, settings: Mapping[str, Mapping[str,
         1e-05
     """
     view = _view_of(model)
-    is_version_2 = any(_ADDED_IN_VERSION_2 & own.keys() for own in settings.values())
-    ours, theirs = _names(_settings(view, 2 if is_version_2 else 1)), _names(settings)
+    freezable = {_key(layer.path) for layer in view.layers if "frozen" in layer.settings}
+    settings = {key: unpacked(own) if key in freezable else own for key, own in settings.items()}
+    optional = {f"{key}: frozen" for key in freezable}
+    ours, theirs = _names(_settings(view, 2)) - optional, _names(settings) - optional
     if ours != theirs:
         raise ValueError(
             f"These settings are another model's: they lack {listing(sorted(ours - theirs))}, and "
@@ -85,13 +88,13 @@ def _view_of(model: nnx.Module) -> NnxView:
 
 def _settings(view: ModelView, version: int) -> Settings:
     left_out = _ADDED_IN_VERSION_2 if version == 1 else set()
-    settings = {}
+    settings: Settings = {}
     for layer in view.layers:
         names = [name for name in layer.settings if name not in left_out]
-        if names:
-            settings[_key(layer.path)] = {
-                name: _plain(name, layer.settings[name]) for name in names
-            }
+        own = {name: _plain(name, layer.settings[name]) for name in names}
+        if own:
+            has_both = own.keys() >= {"epsilon", "frozen"}
+            settings[_key(layer.path)] = FreezableSettings(own) if has_both else own
     return settings
 
 

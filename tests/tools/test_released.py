@@ -1,5 +1,6 @@
 """What the last release pickled still opens, and computes what it did."""
 
+import json
 import pickle
 from pathlib import Path
 
@@ -65,7 +66,31 @@ def test_settings_without_frozen(tmp_path):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "run", STORED["settings"])
         checkpointer.wait_until_finished()
-        restored = checkpointer.restore(tmp_path / "run", interop.norm_settings(model, version=1))
+        target = interop.norm_settings(model)
+        del target["layers.3"]  # a RunningNorm, which had no settings
+        restored = checkpointer.restore(tmp_path / "run", target)
+        assert restored == checkpointer.restore(
+            tmp_path / "run", interop.norm_settings(model, version=1)
+        )
     interop.restore_norm_settings(model, restored)
     assert interop.norm_settings(model, version=1) == STORED["settings"]
     assert model.layers[0].frozen
+
+
+@pytest.mark.filterwarnings("ignore:Sharding info")
+def test_frozen_is_restored_however_the_settings_were_saved(tmp_path):
+    model = part_of_the_model(3, 7)
+    model.layers[2].epsilon = 0.0
+    normjax.nnx.freeze(model.layers[2])
+    saved, target = interop.norm_settings(model), interop.norm_settings(part_of_the_model(3, 7))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", saved)
+        checkpointer.wait_until_finished()
+        ways = [checkpointer.restore(tmp_path / "run", each) for each in (target, None)]
+    ways.append(flax.serialization.from_bytes(target, flax.serialization.to_bytes(saved)))
+    ways += [json.loads(json.dumps(saved)), pickle.loads(pickle.dumps(saved))]
+    for restored in ways:
+        fresh = part_of_the_model(3, 7)
+        interop.restore_norm_settings(fresh, restored)
+        assert interop.norm_settings(fresh) == saved
+        assert (fresh.layers[0].frozen, fresh.layers[2].frozen) == (False, True)
