@@ -174,6 +174,7 @@ ABSENT: dict[str, Sequence[Row | Network]] = {
         Network("modulated", (32, 32, 32, 256), blocks=6),
         Network("vit", (128, 65, 384), blocks=6),
         Network("resnet", (64, 28, 28, 512), blocks=6),
+        Network("mlp", (8192, 2048), blocks=6),
     ),
     "scanned": [
         replace(each, shape=(4 * each.shape[0], *each.shape[1:]), dtype="bfloat16", scanned=True)
