@@ -74,7 +74,9 @@ def _subclass(base: type, transformations: tuple[Transformation, ...]) -> type:
     members |= {each: getattr(base, each) for each in ("__module__", "__qualname__", "__doc__")}
     members["__reduce_ex__"] = reduce
     if _is_a(base, _LINEN):
-        members["__reduce_ex__"] = sys.modules["flax.linen"].nowrap(reduce)
+        # The base's method already opens the module's scope, and records its result.
+        nowrap = sys.modules["flax.linen"].nowrap
+        members |= {name: nowrap(method), "__reduce_ex__": nowrap(reduce)}
     if _is_a(base, _EQUINOX):
         members["__hash__"] = object.__hash__  # `jax.jit` hashes what it is given
     return type(base)(base.__name__, (base,), members)

@@ -15,7 +15,7 @@ def is_nnx_object(value: object) -> bool:
     return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
 
 
-class Split(NamedTuple):
+class Flattened(NamedTuple):
     graphdef: Any
     state: Any  # a pytree of arrays
 
@@ -28,39 +28,39 @@ class Crossing:
         self._outside = list(objects)
         self._context = self._nnx.update_context(self)
 
-    def __enter__(self) -> Split:
+    def __enter__(self) -> Flattened:
         """The objects, taken apart."""
         self._context.__enter__()
         with self._nnx.split_context(self) as context:
-            return Split(*context.split(self._outside))
+            return Flattened(*context.split(self._outside))
 
-    def copies(self, given: Split) -> list[Any]:
+    def copies(self, given: Flattened) -> list[Any]:
         """Inside the trace, the objects that the function may change."""
         with self._nnx.merge_context(self, True) as context:
             self._inside = context.merge(*given)
         self._given = given
         return self._inside
 
-    def changes(self, returned: Sequence[Any]) -> Split:
+    def changes(self, returned: Sequence[Any]) -> Flattened:
         """Inside the trace, after the call. The graphdef is None if only values have changed."""
         inside, given = self._inside, self._given
         del self._inside, self._given  # they hold tracers
         with self._nnx.split_context(self) as context:
             graphdef, state = context.split([*inside, *returned])
         if graphdef.with_no_outer_index() != given.graphdef:
-            return Split(graphdef, state)
+            return Flattened(graphdef, state)
         # Writing back no more than this lets a call read a model that an outer trace closes over.
         before = dict(self._nnx.to_flat_state(given.state))
         changed = []
         for path, variable in self._nnx.to_flat_state(state):
             if _leaf_ids(variable) != _leaf_ids(before[path]):
                 changed.append((path, variable))
-        return Split(None, self._nnx.from_flat_state(changed))
+        return Flattened(None, self._nnx.from_flat_state(changed))
 
     def __exit__(self, *error: object) -> None:
         self._context.__exit__(*error)
 
-    def update(self, changes: Split) -> list[Any]:
+    def update(self, changes: Flattened) -> list[Any]:
         """Changes the caller's objects likewise. Returns those that the function returned."""
         if changes.graphdef is None:
             self._nnx.update(self._outside, changes.state)

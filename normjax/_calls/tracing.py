@@ -12,7 +12,7 @@ import numpy as np
 from jax.tree_util import KeyPath
 
 from normjax._calls.hidden_state import hidden_states, is_keras_layer
-from normjax._calls.nnx_objects import Crossing, Split, is_nnx_object
+from normjax._calls.nnx_objects import Crossing, Flattened, is_nnx_object
 from normjax._calls.trees import Template
 from normjax._jax.programs import Program
 
@@ -53,7 +53,7 @@ class Traced:
         self._hidden = hidden_states(taken, only_looking)
         objects = [each for each in taken if is_nnx_object(each)]
         self._crossing = Crossing(objects) if objects else None
-        with self._crossing or contextlib.nullcontext(Split(None, None)) as split:
+        with self._crossing or contextlib.nullcontext(Flattened(None, None)) as split:
             self._graphdef = split.graphdef
             arrays = [each for each in taken if is_array(each)]
             self._inputs = Template((arrays, split.state), is_array)
@@ -65,7 +65,7 @@ class Traced:
         arrays, state = self._outputs.fill(outputs).value
         objects = []
         if self._crossing:
-            objects = self._crossing.update(Split(self._new_graphdef, state))
+            objects = self._crossing.update(Flattened(self._new_graphdef, state))
         next_array, next_object = iter(arrays), iter(objects)
         leaves = [next(next_array if each else next_object) for each in self._results_are_arrays]
         result, contents, hidden_values = self._results.fill(leaves).value
@@ -95,7 +95,7 @@ class Traced:
     def _call(self, *tracers: Any) -> list[Any]:
         inputs = self._inputs.fill(tracers)
         arrays, state = inputs.value
-        objects = self._crossing.copies(Split(self._graphdef, state)) if self._crossing else []
+        objects = self._crossing.copies(Flattened(self._graphdef, state)) if self._crossing else []
         arguments = self._arguments.fill(_merged(self._arguments.taken, arrays, objects))
         bound, args, kwargs = arguments.value
 
@@ -111,7 +111,7 @@ class Traced:
         self._results = Template((result, contents, hidden_values), takes, arguments.originals)
         results = self._results.release()
         self._results_are_arrays = [_is_tracer(each) for each in results]
-        changes = Split(None, None)
+        changes = Flattened(None, None)
         if self._crossing:
             changes = self._crossing.changes(list(filter(is_nnx_object, results)))
         self._new_graphdef = changes.graphdef

@@ -105,7 +105,10 @@ def _behind_barrier(fixed: Arrays, argument: Arrays) -> tuple[Arrays, Arrays]:
 
 def _after_argument(fixed: Arrays, argument: Arrays) -> tuple[Arrays, Arrays]:
     """On a CPU, XLA drops barriers before it plans memory, so the small arrays wait by reading."""
-    first = lax.slice(argument[0], (0,) * argument[0].ndim, (1,) * argument[0].ndim).reshape(())
+    awaited = next((each for each in argument if each.size), None)
+    if awaited is None:
+        return fixed, argument
+    first = lax.slice(awaited, (0,) * awaited.ndim, (1,) * awaited.ndim).reshape(())
     never = first < first
     smallest = min(each.size for each in fixed if jnp.issubdtype(each.dtype, jnp.floating))
     tied = []

@@ -12,7 +12,7 @@ import jax
 
 from normjax._backends.registry import Backend, Passes
 from normjax._backends.xla.moments import widened
-from normjax._backends.xla.split import Split, add_input_bias, add_residual, split_steps
+from normjax._backends.xla.split import SplitProblem, add_input_bias, add_residual, split_steps
 from normjax._backends.xla.sums import sum_to_shape
 from normjax._core import affine
 from normjax._problem import steps
@@ -23,7 +23,7 @@ from normjax._problem.problems import Problem
 class _Plan(NamedTuple):
     """What is left to the back end, and what is done here."""
 
-    split: Split  # its x has the input's bias added already, if that is done here
+    split: SplitProblem  # its x has the input's bias added already, if that is done here
     adds_input_bias: bool
     adds_residual: bool
 
@@ -87,7 +87,7 @@ def _plan(passes: Passes, problem: Problem, operands: Operands) -> _Plan:
     return _Plan(split, adds_input_bias, adds_residual)
 
 
-def _asked_of_back_end(split: Split, wanted: Wanted) -> Wanted:
+def _asked_of_back_end(split: SplitProblem, wanted: Wanted) -> Wanted:
     asked = set()
     for name in wanted:
         if getattr(split.operands, name) is not None:

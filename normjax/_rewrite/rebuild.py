@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +30,7 @@ class Settings:
     recompute: bool = False
 
 
-class Finding(NamedTuple):
+class RewrittenSite(NamedTuple):
     calls: Trail  # those that the site's program lies within
     site: Site
     weights: frozenset[int]  # the outermost inputs that are its scale and bias
@@ -38,7 +39,7 @@ class Finding(NamedTuple):
 
 @dataclasses.dataclass
 class Notes:
-    found: list[Finding] = dataclasses.field(default_factory=list)
+    found: list[RewrittenSite] = dataclasses.field(default_factory=list)
     skipped: list[tuple[Trail, str]] = dataclasses.field(default_factory=list)
 
 
@@ -64,10 +65,10 @@ def run(
         if isinstance(producer, Site):
             site, node = producer, producer.node
             wide_enough = precision.enough_for([site.problem, site.y, *site.inputs])
-            with equations.as_at(node.trail), node.equation.ctx.manager, wide_enough:
+            with equations.as_at(node.trail), node.equation.ctx.manager, wide_enough, _promoting():
                 arrays |= emit(site, arrays, settings.implementation)
             weights = _inputs_behind(graph, site.inputs_of("scale") + site.inputs_of("bias"))
-            notes.found.append(Finding((), site, weights, products[site]))
+            notes.found.append(RewrittenSite((), site, weights, products[site]))
         elif isinstance(producer, Node):
             operands = [arrays[each] for each in producer.operands]
             types = [each.aval for each in (*producer.operands, *producer.outputs)]
@@ -82,13 +83,19 @@ def run(
     return [arrays[each] for each in graph.outputs], notes
 
 
+def _promoting() -> AbstractContextManager[object]:
+    """The model's own casts are left out, and strict promotion would miss them."""
+    return jax.numpy_dtype_promotion("standard")
+
+
 def _multiply(node: Node, arrays: Mapping[Value, Any]) -> list[Any]:
     """Outside jit, `x * mask` is compiled with its cast, and XLA then reads NaN * False as 0."""
     result = node.outputs[0]
     for x, factor in (node.operands, node.operands[::-1]):
         is_mask = factor.operation == CAST and factor.operands[0].dtype == bool
         if is_mask and x.aval == result.aval and not isinstance(arrays[x], jax.core.Tracer):
-            return [jnp.multiply(arrays[x], arrays[factor.operands[0]])]
+            with _promoting():
+                return [jnp.multiply(arrays[x], arrays[factor.operands[0]])]
     return programs.bind(node.equation, [arrays[each] for each in node.operands])
 
 

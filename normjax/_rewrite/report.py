@@ -8,7 +8,7 @@ from jax.tree_util import KeyPath
 from rich import filesize
 
 from normjax._jax import equations
-from normjax._rewrite.rebuild import Finding, Notes
+from normjax._rewrite.rebuild import Notes, RewrittenSite
 from normjax._sites.sites import Site
 
 _STEP_NAMES = {
@@ -87,7 +87,7 @@ def report(notes: Notes, paths: Sequence[Sequence[KeyPath]]) -> Report:
     return Report(tuple(_found(each, paths) for each in notes.found), tuple(skipped))
 
 
-def _found(finding: Finding, paths: Sequence[Sequence[KeyPath]]) -> Found:
+def _found(finding: RewrittenSite, paths: Sequence[Sequence[KeyPath]]) -> Found:
     site = finding.site
     trail = (*finding.calls, *site.node.trail)
     steps = []

@@ -106,7 +106,7 @@ def _absorb_input_bias(site: Site, total: Value) -> None:
         bias, alignment = unbroadcast(other, total.shape)
         try:
             axes = alignments.axes_of_x_in(alignments.of_itself(site.shape) | alignment, bias)
-        except (Opaque, alignments.Split):
+        except (Opaque, alignments.AxisSplit):
             return
         if set(axes) == site.axes_of("scale") | site.axes_of("bias"):
             step = {"x": in_order(data, site.shape), "input_bias": symbol(Placed(bias, axes))}
@@ -144,7 +144,7 @@ class _Tail:
         try:
             while self._advance():
                 pass
-        except (Opaque, alignments.Split):
+        except (Opaque, alignments.AxisSplit):
             pass  # an operand does not line up with x's axes, so the site ends before it
 
     def _advance(self) -> bool:

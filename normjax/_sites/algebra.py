@@ -28,11 +28,11 @@ from jax import lax
 from normjax._sites import alignments, constants, masks
 from normjax._sites.alignments import Axis, Shape
 from normjax._sites.elementwise import ARITHMETIC, arithmetic, unbroadcast
+from normjax._sites.facts import Facts
 from normjax._sites.graph import BROADCAST, CAST, SUMS_OVER_DEVICES, Value
 from normjax._sites.masks import Mask
 from normjax._sites.polynomials import Base, Opaque, Polynomial, number, symbol
-from normjax._sites.scope import Scope
-from normjax._sites.symbols import MASK, Devices, Divisor, Meaning, Part, X
+from normjax._sites.symbols import MASK, Devices, Divisor, Meaning, OneHot, X
 from normjax._sites.variances import as_variance
 
 _DEEPEST = 48  # operations between a value and x
@@ -47,7 +47,7 @@ class MaskFound(Exception):
         self.mask = mask
 
 
-class Reading:
+class Interpreter:
     """The meanings of a graph's values, for one choice of x, of its groups and of its mask.
 
     Attributes:
@@ -58,19 +58,19 @@ class Reading:
         selects: Whether the mask was applied with `where`, and not only as a factor.
     """
 
-    def __init__(self, x: Value, scope: Scope, counted: frozenset[Value]) -> None:
-        self.x, self.scope, self.counted = x, scope, counted
+    def __init__(self, x: Value, facts: Facts, counted: frozenset[Value]) -> None:
+        self.x, self.facts, self.counted = x, facts, counted
         self.obstacles: list[Value] = []
         self.assumed_nonzero: list[Polynomial] = []
         self.floors_variance = self.selects = False
-        self.looks_for_mask = scope.mask is None
+        self.looks_for_mask = facts.mask is None
         self.meanings: dict[Value, Meaning | None] = {
-            x: Meaning(symbol(X), alignments.of_itself(scope.shape))
+            x: Meaning(symbol(X), alignments.of_itself(facts.shape))
         }
         self._earliest = x.index
-        if scope.mask is not None:
-            self.meanings[scope.mask.value] = _meaning_of_mask(scope.mask, scope.shape)
-            self._earliest = min(x.index, scope.mask.value.index)
+        if facts.mask is not None:
+            self.meanings[facts.mask.value] = _meaning_of_mask(facts.mask, facts.shape)
+            self._earliest = min(x.index, facts.mask.value.index)
 
     def meaning(self, value: Value, depth: int = 0) -> Meaning | None:
         if value in self.meanings:
@@ -89,7 +89,7 @@ class Reading:
 
     def is_at_least(self, count: Polynomial, bound: float) -> bool:
         """Whether it is a count that reaches the bound in every set that is not empty."""
-        smallest = self.scope.smallest_count(count)
+        smallest = self.facts.smallest_count(count)
         if smallest is None or smallest < bound * (1 - 1e-9):
             return False
         self.assumed_nonzero.append(count)
@@ -98,7 +98,7 @@ class Reading:
     @functools.cached_property
     def sizes(self) -> set[int]:
         """How many elements a set could have."""
-        choices = ({1, size} for size in self.scope.shape)
+        choices = ({1, size} for size in self.facts.shape)
         return {math.prod(each) for each in itertools.product(*choices)}
 
 
@@ -152,32 +152,32 @@ def _spread_all(value: Value, operands: Operands) -> list[Meaning]:
     return [_spread(*pair, value) for pair in zip(value.operands, operands, strict=True)]
 
 
-def _arithmetic(reading: Reading, value: Value, operands: Operands) -> Meaning:
+def _arithmetic(interpreter: Interpreter, value: Value, operands: Operands) -> Meaning:
     spread = _spread_all(value, operands)
-    if value.operation == "mul" and reading.looks_for_mask:
+    if value.operation == "mul" and interpreter.looks_for_mask:
         for factor, meaning, other in zip(value.operands, operands, spread[::-1], strict=True):
-            if meaning is None and masks.origin(factor) in reading.counted:
+            if meaning is None and masks.origin(factor) in interpreter.counted:
                 raise MaskFound(masks.mask_in(factor, value.shape, other.alignment))
 
     polynomials = [each.polynomial for each in spread]
     if value.operation in ("mul", "div"):
-        polynomials = [_unrounded(reading, each, value) for each in polynomials]
+        polynomials = [_unrounded(interpreter, each, value) for each in polynomials]
     alignment = alignments.joined(each.alignment for each in spread)
     if value.operation == "add":
         for count, term in (polynomials, polynomials[::-1]):
-            divisor, added = reading.scope.as_divisor(count), term.constant
+            divisor, added = interpreter.facts.as_divisor(count), term.constant
             if divisor and added and added > 0:
                 return Meaning(symbol(divisor._replace(added=divisor.added + added)), alignment)
     assert value.node is not None
-    return Meaning(reading.scope.simplified(arithmetic(value.node, polynomials)), alignment)
+    return Meaning(interpreter.facts.simplified(arithmetic(value.node, polynomials)), alignment)
 
 
-def _unrounded(reading: Reading, polynomial: Polynomial, result: Value) -> Polynomial:
+def _unrounded(interpreter: Interpreter, polynomial: Polynomial, result: Value) -> Polynomial:
     """A count or its reciprocal, for the constant that it was rounded to: bfloat16 lacks 771."""
     constant = polynomial.constant
-    if not constant or constant in reading.sizes or not constants.is_real(result.dtype):
+    if not constant or constant in interpreter.sizes or not constants.is_real(result.dtype):
         return polynomial
-    for size in reading.sizes:
+    for size in interpreter.sizes:
         for exact in (size, 1 / size):
             is_near = math.isclose(exact, constant, rel_tol=0.01)
             if is_near and constants.rounded(exact, result.dtype) == constant:
@@ -191,60 +191,60 @@ def _only(operands: Operands) -> Meaning:
     return operands[0]
 
 
-def _same(reading: Reading, value: Value, operands: Operands) -> Meaning:
+def _same(interpreter: Interpreter, value: Value, operands: Operands) -> Meaning:
     if value.operation == "reshape" and not value.is_reshaped:
         raise Opaque
     return _only(operands)
 
 
-def _broadcast(reading: Reading, value: Value, operands: Operands) -> Meaning:
+def _broadcast(interpreter: Interpreter, value: Value, operands: Operands) -> Meaning:
     polynomial, alignment = _only(operands)
     shape, dimensions = value.operands[0].shape, value.params["broadcast_dimensions"]
     return Meaning(polynomial, alignments.moved(alignment, shape, value.shape, dimensions))
 
 
-def _transpose(reading: Reading, value: Value, operands: Operands) -> Meaning:
+def _transpose(interpreter: Interpreter, value: Value, operands: Operands) -> Meaning:
     polynomial, alignment = _only(operands)
     shape, order = value.operands[0].shape, value.params["permutation"]
     return Meaning(polynomial, alignments.transposed(alignment, shape, order))
 
 
-def _abs(reading: Reading, value: Value, operands: Operands) -> Meaning:
+def _abs(interpreter: Interpreter, value: Value, operands: Operands) -> Meaning:
     polynomial, alignment = _only(operands)
-    square = reading.scope.simplified(polynomial * polynomial)
+    square = interpreter.facts.simplified(polynomial * polynomial)
     return Meaning(symbol(Base(square), 0.5), alignment)
 
 
-def _not(reading: Reading, value: Value, operands: Operands) -> Meaning:
+def _not(interpreter: Interpreter, value: Value, operands: Operands) -> Meaning:
     polynomial, alignment = _only(operands)
     if value.dtype != bool:
         raise Opaque
     return Meaning(number(1) - polynomial, alignment)
 
 
-def _max(reading: Reading, value: Value, operands: Operands) -> Meaning:
+def _max(interpreter: Interpreter, value: Value, operands: Operands) -> Meaning:
     """A floor under a count, or a floor of 0 under a variance, which only rounding can reach."""
     spread = _spread_all(value, operands)
     for kept, other in (spread, spread[::-1]):
         floor = other.polynomial.constant
         if floor is None:
             continue
-        if reading.is_at_least(kept.polynomial, floor):
+        if interpreter.is_at_least(kept.polynomial, floor):
             return kept
-        divisor = reading.scope.as_divisor(kept.polynomial)
+        divisor = interpreter.facts.as_divisor(kept.polynomial)
         if divisor and divisor == Divisor(divisor.mean, divisor.size):
             return Meaning(symbol(divisor._replace(floor=floor)), kept.alignment)
-        variance = as_variance(kept.polynomial, reading.scope)
+        variance = as_variance(kept.polynomial, interpreter.facts)
         if floor == 0 and variance and not variance.rest.terms:
-            reading.floors_variance = True
+            interpreter.floors_variance = True
             return kept
     raise Opaque
 
 
-def _compare(reading: Reading, value: Value, operands: Operands) -> Meaning:
+def _compare(interpreter: Interpreter, value: Value, operands: Operands) -> Meaning:
     """A test of whether a set is empty, as `jnp.var` makes, is answered as if it were not."""
     count, bound = (each.polynomial for each in _spread_all(value, operands))
-    if bound.constant is None or not reading.is_at_least(count, 1):
+    if bound.constant is None or not interpreter.is_at_least(count, 1):
         raise Opaque
     outcome = _COMPARISONS[value.operation].get(bound.constant)
     if outcome is None:
@@ -263,7 +263,7 @@ _COMPARISONS: dict[str | None, dict[float, int]] = {
 }
 
 
-def _select(reading: Reading, value: Value, operands: Operands) -> Meaning:
+def _select(interpreter: Interpreter, value: Value, operands: Operands) -> Meaning:
     which, *cases = value.operands
     if which.dtype != bool:
         raise Opaque
@@ -286,13 +286,13 @@ def _select(reading: Reading, value: Value, operands: Operands) -> Meaning:
     else:
         raise Opaque
     if operands[0] is None:
-        if not reading.looks_for_mask:
+        if not interpreter.looks_for_mask:
             raise Opaque
         mask = masks.mask_in(which, value.shape, kept.alignment)
         raise MaskFound(mask._replace(inverted=mask.inverted != (kept is if_false)))
-    reading.selects = True
+    interpreter.selects = True
     alignment = alignments.joined([condition.alignment, kept.alignment])
-    return Meaning(reading.scope.simplified(weight * kept.polynomial), alignment)
+    return Meaning(interpreter.facts.simplified(weight * kept.polynomial), alignment)
 
 
 def _finite(case: Value, meaning: Meaning | None) -> Meaning | None:
@@ -301,7 +301,7 @@ def _finite(case: Value, meaning: Meaning | None) -> Meaning | None:
     return meaning if is_finite else Meaning(number(0), {})
 
 
-def _reduce(reading: Reading, value: Value, operands: Operands) -> Meaning:
+def _reduce(interpreter: Interpreter, value: Value, operands: Operands) -> Meaning:
     dimensions = [each for each in value.params["axes"] if hasattr(each, "__index__")]
     names = tuple(each for each in value.params["axes"] if not hasattr(each, "__index__"))
     groups = value.params.get("axis_index_groups")
@@ -313,14 +313,14 @@ def _reduce(reading: Reading, value: Value, operands: Operands) -> Meaning:
         device_count = len(groups[0])
     else:
         raise Opaque
-    varying = reading.x.aval.manual_axis_type.varying
+    varying = interpreter.x.aval.manual_axis_type.varying
     if value.operation == "psum_invariant" and not varying >= set(names):
         raise Opaque
-    total = _sum(reading, _only(operands), value.operands[0].shape, dimensions, devices)
+    total = _sum(interpreter, _only(operands), value.operands[0].shape, dimensions, devices)
     return Meaning(total.polynomial * device_count, total.alignment)
 
 
-def _dot(reading: Reading, value: Value, operands: Operands) -> Meaning:
+def _dot(interpreter: Interpreter, value: Value, operands: Operands) -> Meaning:
     """An elementwise product with the result's dimensions and the summed ones, and then its sum."""
     summed, shared = value.params["dimension_numbers"]
     shape = (*value.shape, *(value.operands[0].shape[each] for each in summed[0]))
@@ -338,19 +338,23 @@ def _dot(reading: Reading, value: Value, operands: Operands) -> Meaning:
         )
 
     for side, operand in enumerate(value.operands):
-        is_mask = operands[side] is None and masks.origin(operand) in reading.counted
-        if is_mask and reading.looks_for_mask:
+        is_mask = operands[side] is None and masks.origin(operand) in interpreter.counted
+        if is_mask and interpreter.looks_for_mask:
             x = factors[1 - side].alignment
             raise MaskFound(masks.mask_in(operand, shape, x, places[side]))
-    product = reading.scope.simplified(factors[0].polynomial * factors[1].polynomial)
+    product = interpreter.facts.simplified(factors[0].polynomial * factors[1].polynomial)
     both = Meaning(product, alignments.joined(each.alignment for each in factors))
     if not summed[0]:
         return both
-    return _sum(reading, both, shape, list(range(len(value.shape), len(shape))), frozenset())
+    return _sum(interpreter, both, shape, list(range(len(value.shape), len(shape))), frozenset())
 
 
 def _sum(
-    reading: Reading, meaning: Meaning, shape: Shape, dimensions: list[int], devices: Devices
+    interpreter: Interpreter,
+    meaning: Meaning,
+    shape: Shape,
+    dimensions: list[int],
+    devices: Devices,
 ) -> Meaning:
     axes = set()
     for axis, place in alignments.places(meaning.alignment, shape).items():
@@ -358,7 +362,7 @@ def _sum(
             if axis.owner is not None:
                 raise Opaque
             axes.add(axis.number)
-    mean = reading.scope.mean(meaning.polynomial, frozenset(axes), devices)
+    mean = interpreter.facts.mean(meaning.polynomial, frozenset(axes), devices)
 
     kept = [each for each in range(len(shape)) if each not in dimensions]
     new_shape = tuple(shape[each] for each in kept)
@@ -367,7 +371,7 @@ def _sum(
     return Meaning(mean * math.prod(shape[each] for each in dimensions), alignment)
 
 
-def _stack(reading: Reading, value: Value, operands: Operands) -> Meaning:
+def _stack(interpreter: Interpreter, value: Value, operands: Operands) -> Meaning:
     """Statistics are often stacked, to share one sum over devices."""
     dimension = value.params["axis" if value.operation == "stack" else "dimension"]
     part_shape = (*value.shape[:dimension], 1, *value.shape[dimension + 1 :])
@@ -378,13 +382,13 @@ def _stack(reading: Reading, value: Value, operands: Operands) -> Meaning:
     axis = Axis(value.node, dimension, len(parts))
     polynomial = number(0)
     for position, part in enumerate(parts):
-        polynomial += part.polynomial * symbol(Part(axis, position))
+        polynomial += part.polynomial * symbol(OneHot(axis, position))
     alignment = alignments.joined(each.alignment for each in parts)
     alignment = alignments.moved(alignment, part_shape, value.shape, range(len(part_shape)))
     return Meaning(polynomial, alignment | {axis: alignments.strides(value.shape)[dimension]})
 
 
-def _pick(reading: Reading, value: Value, operands: Operands) -> Meaning:
+def _pick(interpreter: Interpreter, value: Value, operands: Operands) -> Meaning:
     """One part of such a stack."""
     polynomial, alignment = _only(operands)
     shape = value.operands[0].shape
@@ -405,7 +409,7 @@ def _pick(reading: Reading, value: Value, operands: Operands) -> Meaning:
 
     terms = []
     for monomial, coefficient in polynomial.terms.items():
-        parts = {pair for pair in monomial if isinstance(pair[0], Part)}
+        parts = {pair for pair in monomial if isinstance(pair[0], OneHot)}
         hides_part = any(isinstance(name, Base) for name, _ in monomial)
         if hides_part or any(power < 0 for _, power in parts):
             raise Opaque
@@ -424,13 +428,13 @@ def picked_position(value: Value) -> int:
     return value.node.outputs.index(value)
 
 
-def _refuse(reading: Reading, value: Value, operands: Operands) -> Meaning:
+def _refuse(interpreter: Interpreter, value: Value, operands: Operands) -> Meaning:
     raise Opaque
 
 
 SUMS = ("reduce_sum", "dot_general", *SUMS_OVER_DEVICES)
 STACKS, PICKS = ("stack", "concatenate"), ("slice", "unstack", "split")
-RULES: dict[str | None, Callable[[Reading, Value, Operands], Meaning]] = {
+RULES: dict[str | None, Callable[[Interpreter, Value, Operands], Meaning]] = {
     **dict.fromkeys(ARITHMETIC, _arithmetic),
     **dict.fromkeys((CAST, "reshape", "squeeze", "copy", "pvary", "reshard"), _same),
     **dict.fromkeys(("reduce_sum", *SUMS_OVER_DEVICES), _reduce),

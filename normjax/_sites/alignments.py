@@ -39,7 +39,7 @@ class Place(NamedTuple):
     stride: int  # along that dimension
 
 
-class Split(Exception):
+class AxisSplit(Exception):
     """One of x's axes has to be taken as two, as when channels form groups."""
 
     def __init__(self, axis: int, inner_size: int) -> None:
@@ -137,5 +137,5 @@ def _check_within(axis: Axis, stride: int, low: int, high: int) -> None:
         inner_size, remainder = divmod(edge, stride)
         cuts_evenly = not remainder and 1 < inner_size < axis.size and axis.size % inner_size == 0
         if cuts_evenly and axis.owner is None:
-            raise Split(axis.number, inner_size)
+            raise AxisSplit(axis.number, inner_size)
     raise Opaque

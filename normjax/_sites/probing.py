@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from normjax._sites import constants
-from normjax._sites.algebra import PICKS, STACKS, SUMS, Reading, picked_position
+from normjax._sites.algebra import PICKS, STACKS, SUMS, Interpreter, picked_position
 from normjax._sites.elementwise import exponent
 from normjax._sites.graph import Node, Value
 
@@ -28,12 +28,12 @@ _TRIALS: dict[Cause, _Trial] = {
 }
 
 
-def causes_of_nan(reading: Reading, root: Node, value: Value) -> frozenset[Cause] | None:
+def causes_of_nan(interpreter: Interpreter, root: Node, value: Value) -> frozenset[Cause] | None:
     """What makes the value NaN throughout a set. None if either gives it yet another number."""
-    ordinary = _run(reading, root, value, _ORDINARY)[0]
+    ordinary = _run(interpreter, root, value, _ORDINARY)[0]
     causes: set[Cause] = set()
     for cause, trial in _TRIALS.items():
-        result = _run(reading, root, value, trial)[0]
+        result = _run(interpreter, root, value, trial)[0]
         if np.isnan(result):
             causes.add(cause)
         elif result != ordinary:
@@ -41,23 +41,23 @@ def causes_of_nan(reading: Reading, root: Node, value: Value) -> frozenset[Cause
     return frozenset(causes)
 
 
-def clears_padding(reading: Reading, root: Node, y: Value) -> bool:
+def clears_padding(interpreter: Interpreter, root: Node, y: Value) -> bool:
     """Whether a NaN in the padding is gone from y, even from its own place."""
-    return not np.isnan(_run(reading, root, y, _TRIALS["NaN in padding"])[-1])
+    return not np.isnan(_run(interpreter, root, y, _TRIALS["NaN in padding"])[-1])
 
 
-def _run(reading: Reading, root: Node, wanted: Value, trial: _Trial) -> np.ndarray:
+def _run(interpreter: Interpreter, root: Node, wanted: Value, trial: _Trial) -> np.ndarray:
     """The value at each of the two elements. Inside, a first axis holds the parts of a stack."""
-    mask = reading.scope.mask
+    mask = interpreter.facts.mask
     assert mask is not None
     known = {
-        reading.x: np.array([trial.x], float),
+        interpreter.x: np.array([trial.x], float),
         mask.value: (np.array([trial.valid]) != mask.inverted).astype(float),
     }
 
     def evaluate(value: Value) -> np.ndarray:
         if value not in known:
-            if value.constant is not None or reading.meanings.get(value) is None:
+            if value.constant is not None or interpreter.meanings.get(value) is None:
                 return np.full((1, 1), 1.0 if value.constant is None else value.constant)
             operands = [evaluate(each) for each in value.operands]
             # An epsilon of 0 must not pass for a NaN of the mask's making.

@@ -3,7 +3,7 @@
 import math
 
 from normjax._jax import programs
-from normjax._sites.algebra import RULES, Reading
+from normjax._sites.algebra import RULES, Interpreter
 from normjax._sites.graph import Value
 from normjax._sites.polynomials import Base
 from normjax._sites.variances import Variance
@@ -29,7 +29,7 @@ _OBSTACLES: dict[str | None, str] = {
     "custom_jvp_call": "a statistic passes through a custom_jvp",
     "custom_vjp_call": "a statistic passes through a custom_vjp",
 }
-# Each reading of a root gets some way. The one that got furthest gives the reason.
+# Each interpretation of a root gets some way. The one that got furthest gives the reason.
 NOTHING_READ, SQUARES_FOUND, VARIANCE_READ, EPSILON_READ, SURE = range(5)
 
 
@@ -40,46 +40,46 @@ class NearMiss(Exception):
         self.reason, self.progress = reason, progress
 
 
-def without_result(reading: Reading, variance: Variance) -> NearMiss:
+def without_result(interpreter: Interpreter, variance: Variance) -> NearMiss:
     """For a root of a variance, when no later value is x divided by it."""
-    for meaning in reading.meanings.values():
+    for meaning in interpreter.meanings.values():
         terms = meaning.polynomial.terms if meaning else {}
         powers = [power for term in terms for name, power in term if isinstance(name, Base)]
         if powers == [0.5] and len(terms) == 2:
             return NearMiss("epsilon is added outside the root", SURE)
     if not math.isclose(variance.factor, 1, rel_tol=1e-12):
-        count = math.prod(reading.scope.shape[axis] for axis in variance.over.axes)
+        count = math.prod(interpreter.facts.shape[axis] for axis in variance.over.axes)
         divisor = count / variance.factor
         reason = f"the sum of {count} squares is divided by {divisor:.6g}, not by n"
-        if reading.scope.mask is not None or variance.over.devices:
+        if interpreter.facts.mask is not None or variance.over.devices:
             reason = f"the root is of {variance.factor:.6g} times the variance"
         return NearMiss(reason, EPSILON_READ)
     what = "x less its mean" if variance.center else "x"
     reason = f"the root is of x's statistics, but it does not divide {what}"
-    return blocked(reading, reason, EPSILON_READ)
+    return blocked(interpreter, reason, EPSILON_READ)
 
 
-def blocked(reading: Reading, otherwise: str, progress: int) -> NearMiss:
+def blocked(interpreter: Interpreter, otherwise: str, progress: int) -> NearMiss:
     """The miss, with a better reason if some operation was in the way."""
-    if any(each.operation == "stop_gradient" for each in (*reading.obstacles, reading.x)):
+    if any(each.operation == "stop_gradient" for each in (*interpreter.obstacles, interpreter.x)):
         return NearMiss(STOPPED, SURE)
-    sums = [value for value in reading.meanings if value.operation == "reduce_sum"]
-    if sums and all(each.size == reading.x.size for each in sums):
+    sums = [value for value in interpreter.meanings if value.operation == "reduce_sum"]
+    if sums and all(each.size == interpreter.x.size for each in sums):
         return NearMiss("each set holds one value", progress)
-    for obstacle in reading.obstacles:
-        reason = _reason_for(obstacle, reading)
+    for obstacle in interpreter.obstacles:
+        reason = _reason_for(obstacle, interpreter)
         if reason is not None:
             return NearMiss(reason, progress + 1)
-    if reading.counted and otherwise == NO_VARIANCE:
+    if interpreter.counted and otherwise == NO_VARIANCE:
         otherwise = "its squares are not averaged over one mask, or are divided by another count"
     return NearMiss(otherwise, progress)
 
 
-def _reason_for(obstacle: Value, reading: Reading) -> str | None:
+def _reason_for(obstacle: Value, interpreter: Interpreter) -> str | None:
     name = obstacle.operation
     if name in programs.CALLS | programs.CONTROL:
         return f"part of it lies inside a {name}, and part outside"
-    is_statistic = all(each.size < reading.x.size for each in obstacle.operands)
+    is_statistic = all(each.size < interpreter.x.size for each in obstacle.operands)
     if name in ("sharding_constraint", "name") or (is_statistic and name in _OBSTACLES):
         return _OBSTACLES[name]
     if is_statistic and name not in RULES:

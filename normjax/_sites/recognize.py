@@ -8,13 +8,13 @@ import numpy as np
 
 from normjax._problem.problems import Norm
 from normjax._sites import alignments, masks, probing, reasons, roots
-from normjax._sites.algebra import PICKS, SUMS, MaskFound, Reading
+from normjax._sites.algebra import PICKS, SUMS, Interpreter, MaskFound
 from normjax._sites.elementwise import ARITHMETIC
+from normjax._sites.facts import Facts
 from normjax._sites.graph import Node, Value, reading_nodes
 from normjax._sites.masks import Mask
 from normjax._sites.polynomials import Base, Opaque, Polynomial, Symbol, number, symbol
 from normjax._sites.reasons import NearMiss
-from normjax._sites.scope import Scope
 from normjax._sites.sites import Given, Padding, Placed, Site, in_order
 from normjax._sites.symbols import MASK, Meaning, X
 from normjax._sites.variances import Variance, as_variance
@@ -48,42 +48,42 @@ def check_shape(x: Value) -> None:
 def _with_x(root: Node, x: Value, counted: frozenset[Value]) -> list[Site]:
     """Reads the root, and starts again whenever that shows groups of channels or a mask."""
     check_shape(x)
-    scope = Scope(x.shape)
+    facts = Facts(x.shape)
     splits: list[int] = []
     while True:
-        reading = Reading(x, scope, counted)
+        interpreter = Interpreter(x, facts, counted)
         try:
-            if scope.mask is None and x.operation == "mul":
-                _look_for_mask_in_x(reading)
-            return _Match(root, reading, splits[0] if len(splits) == 1 else None).sites()
+            if facts.mask is None and x.operation == "mul":
+                _look_for_mask_in_x(interpreter)
+            return _Match(root, interpreter, splits[0] if len(splits) == 1 else None).sites()
         except MaskFound as found:
-            scope = Scope(scope.shape, found.mask)
-        except alignments.Split as split:
-            shape, axis, inner = scope.shape, split.axis, split.inner_size
-            scope = Scope((*shape[:axis], shape[axis] // inner, inner, *shape[axis + 1 :]))
+            facts = Facts(facts.shape, found.mask)
+        except alignments.AxisSplit as split:
+            shape, axis, inner = facts.shape, split.axis, split.inner_size
+            facts = Facts((*shape[:axis], shape[axis] // inner, inner, *shape[axis + 1 :]))
             splits.append(axis)
         except Opaque:
-            raise reasons.blocked(reading, reasons.NO_VARIANCE, reasons.SQUARES_FOUND) from None
+            raise reasons.blocked(interpreter, reasons.NO_VARIANCE, reasons.SQUARES_FOUND) from None
 
 
-def _look_for_mask_in_x(reading: Reading) -> None:
+def _look_for_mask_in_x(interpreter: Interpreter) -> None:
     """Where x is already 0 in its padding, the statistics may use no more than the mask's count."""
-    for factor in reading.x.operands:
-        if masks.origin(factor) in reading.counted:
-            own = alignments.of_itself(reading.scope.shape)
-            raise MaskFound(masks.mask_in(factor, reading.x.shape, own))
+    for factor in interpreter.x.operands:
+        if masks.origin(factor) in interpreter.counted:
+            own = alignments.of_itself(interpreter.facts.shape)
+            raise MaskFound(masks.mask_in(factor, interpreter.x.shape, own))
 
 
 class _Match:
     """A root that is of a variance plus an epsilon. Raises `Opaque` or `NearMiss` if it is not."""
 
-    def __init__(self, root: Node, reading: Reading, split_axis: int | None) -> None:
-        self.root, self.reading, self.split_axis = root, reading, split_axis
-        self.mask = reading.scope.mask
-        meaning = reading.meaning(root.outputs[0])
-        reading.looks_for_mask = False  # one that comes after the statistics is only a factor
+    def __init__(self, root: Node, interpreter: Interpreter, split_axis: int | None) -> None:
+        self.root, self.interpreter, self.split_axis = root, interpreter, split_axis
+        self.mask = interpreter.facts.mask
+        meaning = interpreter.meaning(root.outputs[0])
+        interpreter.looks_for_mask = False  # one that comes after the statistics is only a factor
         bases = [s for s in meaning.polynomial.symbols if isinstance(s, Base)] if meaning else []
-        variance = as_variance(bases[0].polynomial, reading.scope) if len(bases) == 1 else None
+        variance = as_variance(bases[0].polynomial, interpreter.facts) if len(bases) == 1 else None
         if variance is None:
             raise Opaque
         self.base: Base = bases[0]
@@ -92,7 +92,7 @@ class _Match:
         self.epsilon = variance.rest * (1 / variance.factor)
         if any(each.size != 1 for each in self.epsilon.symbols):
             reason = "what is added to the variance is not one number"
-            raise reasons.blocked(reading, reason, reasons.VARIANCE_READ)
+            raise reasons.blocked(interpreter, reason, reasons.VARIANCE_READ)
         if (self.epsilon.constant or 0) < 0:
             raise NearMiss("epsilon is negative", reasons.VARIANCE_READ)
 
@@ -101,7 +101,7 @@ class _Match:
         sites = []
         values = [self.root.outputs[0]]
         for value in values:
-            meaning = self.reading.meaning(value)
+            meaning = self.interpreter.meaning(value)
             if meaning is None:
                 continue
             site = self._site(value, meaning)
@@ -111,14 +111,14 @@ class _Match:
                 for reader in reading_nodes(value):
                     values += [each for each in reader.outputs if each not in values]
         if not sites:
-            raise reasons.without_result(self.reading, self.variance)
+            raise reasons.without_result(self.interpreter, self.variance)
         self._check_counts()
         sites[0].statistics = dict(self._statistics())
         return sites
 
     def _site(self, y: Value, meaning: Meaning) -> Site | None:
         """The site, if y is `(x - mean) * rsqrt(var + epsilon) * scale + bias`."""
-        if y.size != self.reading.x.size:
+        if y.size != self.interpreter.x.size:
             return None
         x = symbol(X)
         affine = self._scale_and_bias(meaning.polynomial, x)
@@ -133,7 +133,9 @@ class _Match:
             if not scale.terms:
                 return None
 
-        arrays: dict[Symbol, Polynomial] = {X: in_order(self.reading.x, self.reading.scope.shape)}
+        arrays: dict[Symbol, Polynomial] = {
+            X: in_order(self.interpreter.x, self.interpreter.facts.shape)
+        }
         for each in (scale.symbols | bias.symbols) - {MASK}:
             arrays[each] = symbol(Placed(each, alignments.axes_of_x_in(meaning.alignment, each)))
         for each in self.epsilon.symbols:
@@ -149,7 +151,7 @@ class _Match:
 
         return Site(
             self.root,
-            self.reading.scope.shape,
+            self.interpreter.facts.shape,
             self._problem(),
             {name: each.substituted(arrays) for name, each in operands.items()},
             y,
@@ -162,7 +164,7 @@ class _Match:
         (leading,) = (x * inverse_root).terms
         scale = y.cofactor(leading)
         normalized = (x - self.variance.mean) * inverse_root
-        bias = y - self.reading.scope.simplified(normalized * scale)
+        bias = y - self.interpreter.facts.simplified(normalized * scale)
         for part in (scale, bias):
             if not all(each == MASK or isinstance(each, Value) for each in part.symbols):
                 return None
@@ -181,7 +183,7 @@ class _Match:
         return scale * ((1 if is_rounding else ratio) / constant)
 
     def _problem(self) -> Norm:
-        shape, over = self.reading.scope.shape, self.variance.over
+        shape, over = self.interpreter.facts.shape, self.variance.over
         devices = sorted(over.devices, key=repr)
         groups = [groups for _, groups in devices if groups is not None]
         if groups and len(devices) > 1:
@@ -189,7 +191,7 @@ class _Match:
             raise NearMiss(reason, reasons.SURE)
         axes = set(over.axes)
         # Axes of size 1 make no difference, except to the reader of a report.
-        for value, meaning in self.reading.meanings.items():
+        for value, meaning in self.interpreter.meanings.items():
             if meaning and value.operation == "reduce_sum" and value.operands[0].shape == shape:
                 axes |= {int(axis) for axis in value.params["axes"] if shape[axis] == 1}
         split = self.split_axis
@@ -215,22 +217,22 @@ class _Match:
         odd = NearMiss(reasons.ODD_PADDING, reasons.SURE)
         weighting = self.variance.weighting
         if weighting is not None:
-            if self.reading.selects:
+            if self.interpreter.selects:
                 raise odd
             if self.mask.is_boolean and weighting.square_power:
                 weighting = weighting._replace(square_power=2)  # the same, with both factors masked
-            weighting = weighting._replace(floored=self.reading.floors_variance)
+            weighting = weighting._replace(floored=self.interpreter.floors_variance)
             is_zeroed &= self.mask.is_boolean
             return Padding(zeroed_by="product" if is_zeroed else None, weighting=weighting)
 
-        causes = probing.causes_of_nan(self.reading, self.root, self.root.operands[0])
-        if causes is None or causes != probing.causes_of_nan(self.reading, self.root, y):
+        causes = probing.causes_of_nan(self.interpreter, self.root, self.root.operands[0])
+        if causes is None or causes != probing.causes_of_nan(self.interpreter, self.root, y):
             raise odd
         over = self.variance.over
         drops_whole_sets = not over.devices and not over.axes & set(self.mask.axes)
         if drops_whole_sets and "empty set" not in causes:
             raise odd  # the mask cancels out of the polynomials, so they say nothing of these sets
-        if is_zeroed and probing.clears_padding(self.reading, self.root, y):
+        if is_zeroed and probing.clears_padding(self.interpreter, self.root, y):
             return Padding(causes, zeroed_by="where")
         return Padding(causes, zeroed_by="product" if is_zeroed else None)
 
@@ -238,9 +240,11 @@ class _Match:
         """A floor was passed over as if its count were never 0. That holds for the set's alone."""
         over = self.variance.over
         share = (
-            self.reading.scope.mean(symbol(MASK), over.axes, over.devices) if self.mask else None
+            self.interpreter.facts.mean(symbol(MASK), over.axes, over.devices)
+            if self.mask
+            else None
         )
-        for count in self.reading.assumed_nonzero:
+        for count in self.interpreter.assumed_nonzero:
             if self.variance.weighting or share is None or not count.multiple_of(share):
                 raise NearMiss(reasons.ODD_PADDING, reasons.SURE)
 
@@ -250,7 +254,7 @@ class _Match:
         A multiple of one is left to the model: its sum of integers is exact, and n means are not.
         """
         statistics = {"mean": self.variance.mean, "var": self.variance.var}
-        for value, meaning in self.reading.meanings.items():
+        for value, meaning in self.interpreter.meanings.items():
             if meaning is None or value.operation not in (*ARITHMETIC, *SUMS, *PICKS):
                 continue
             alignment = {}
@@ -262,7 +266,7 @@ class _Match:
                     continue
                 causes: frozenset[probing.Cause] | None = frozenset()
                 if self.mask is not None and self.variance.weighting is None:
-                    causes = probing.causes_of_nan(self.reading, self.root, value)
+                    causes = probing.causes_of_nan(self.interpreter, self.root, value)
                 if causes is not None:
                     yield value, Given(name, alignment, causes)
 

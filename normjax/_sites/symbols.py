@@ -31,7 +31,7 @@ class Divisor(NamedTuple):
     added: float = 0.0
 
 
-class Part(NamedTuple):
+class OneHot(NamedTuple):
     """1 at one position along a stack's axis, and 0 elsewhere."""
 
     axis: Axis

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from normjax._sites.facts import Facts
 from normjax._sites.polynomials import Polynomial, number, symbol
-from normjax._sites.scope import Scope
 from normjax._sites.symbols import MASK, Divisor, Mean, X, is_outside
 
 
@@ -37,11 +37,11 @@ class Variance(NamedTuple):
         return bool(self.mean.terms)
 
 
-def as_variance(polynomial: Polynomial, scope: Scope) -> Variance | None:
+def as_variance(polynomial: Polynomial, facts: Facts) -> Variance | None:
     squares = [each for each in polynomial.symbols if isinstance(each, Mean) and (X, 2) in each.of]
     if len(squares) != 1:
         return None
-    for candidate in _candidates(squares[0], polynomial, scope):
+    for candidate in _candidates(squares[0], polynomial, facts):
         leading = next(term for term in candidate.var.terms if (squares[0], 1) in term)
         factor = polynomial.terms.get(leading, 0) / candidate.var.terms[leading]
         rest = polynomial - candidate.var * factor
@@ -50,22 +50,22 @@ def as_variance(polynomial: Polynomial, scope: Scope) -> Variance | None:
     return None
 
 
-def _candidates(over: Mean, polynomial: Polynomial, scope: Scope) -> Iterator[Variance]:
+def _candidates(over: Mean, polynomial: Polynomial, facts: Facts) -> Iterator[Variance]:
     """Each variance that has this mean of squares in it. Those that back ends take come first."""
 
     def average(of: Polynomial) -> Polynomial:
-        return scope.mean(scope.simplified(of), over.axes, over.devices)
+        return facts.mean(facts.simplified(of), over.axes, over.devices)
 
     x = symbol(X)
-    weight = number(1) if scope.mask is None else symbol(MASK)
+    weight = number(1) if facts.mask is None else symbol(MASK)
     share = average(weight)  # of the set that is valid
     square = average(weight * x**2) * share**-1
-    if (scope.mask is None or scope.mask.is_boolean) and over in square.symbols:
+    if (facts.mask is None or facts.mask.is_boolean) and over in square.symbols:
         mean = average(weight * x) * share**-1
         yield Variance(over, mean, square - mean**2, None)
         yield Variance(over, number(0), square, None)
 
-    plain_count = scope.as_divisor(share)
+    plain_count = facts.as_divisor(share)
     square_power = dict(over.of).get(MASK, 0)
     if plain_count is None or square_power not in (0, 1, 2):
         return

@@ -10,7 +10,7 @@ from flax.traverse_util import unflatten_dict
 
 from normjax._layers.watching import TAG
 from normjax._tools.diagnosis import verdict
-from normjax._tools.diagnosis.observing import Subject, Tree
+from normjax._tools.diagnosis.observing import PreparedModel, Tree
 from normjax._tools.diagnosis.positions import Positions, Shape
 from normjax._tools.diagnosis.report import Diagnosis
 from normjax._tools.view.paths import Path, dotted
@@ -68,10 +68,10 @@ def diagnose(
     def recalibrated(batches: Iterable[Any]) -> Variables:
         return recalibrate(model, variables, batches, **kwargs) if variables else variables
 
-    trial = None if score is None else verdict.Trial(score, lambda: variables, recalibrated)
+    trial = None if score is None else verdict.Scoring(score, lambda: variables, recalibrated)
     tagged, positions = _tagged(variables)
     unpacking = None if "method" in kwargs else UNPACKING
-    subject = Subject(bind, tagged, _identify, positions, unpacking)
+    subject = PreparedModel(bind, tagged, _identify, positions, unpacking)
     return verdict.diagnose(subject, batches, trial, show=show)
 
 

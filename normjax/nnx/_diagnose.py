@@ -11,7 +11,7 @@ from flax import nnx
 
 from normjax._layers.watching import TAG
 from normjax._tools.diagnosis import verdict
-from normjax._tools.diagnosis.observing import Subject, Tree
+from normjax._tools.diagnosis.observing import PreparedModel, Tree
 from normjax._tools.diagnosis.positions import Positions
 from normjax._tools.diagnosis.report import Diagnosis
 from normjax._tools.view.paths import dotted
@@ -68,7 +68,7 @@ def diagnose(
         recalibrate(copy, batches, forward=forward)
         return copy
 
-    trial = None if score is None else verdict.Trial(score, for_evaluation, recalibrated)
+    trial = None if score is None else verdict.Scoring(score, for_evaluation, recalibrated)
     training = [dotted(path) for path, node in graph_nodes(model).items() if _is_training(node)]
     return verdict.diagnose(_subject(model, forward), batches, trial, training=training, show=show)
 
@@ -80,7 +80,7 @@ def _is_training(node: object) -> bool:
     return isinstance(node, RunningNorm) and not (node.use_running_average or node.frozen)
 
 
-def _subject(model: nnx.Module, forward: Forward | None) -> Subject:
+def _subject(model: nnx.Module, forward: Forward | None) -> PreparedModel:
     copy = converted(model)
     norms = controlled_view(copy).select(lambda kind: kind.role == "norm")
     batch_norms = [layer.module for layer in norms if layer.kind.pools]
@@ -101,7 +101,7 @@ def _subject(model: nnx.Module, forward: Forward | None) -> Subject:
             setattr(layer.module, TAG, nnx.data(like.copy(tag)))
     graphdef, state = nnx.split(copy, graph=True)
     unpacking = UNPACKING if forward is None else None
-    return Subject(_Binder(graphdef, forward), state, _identify, positions, unpacking)
+    return PreparedModel(_Binder(graphdef, forward), state, _identify, positions, unpacking)
 
 
 @dataclasses.dataclass(frozen=True)

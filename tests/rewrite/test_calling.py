@@ -266,6 +266,26 @@ def test_linen_modules_keep_their_names_keys_and_statistics(make):
     assert_close(*jax.jit(lambda: (run(ours), run(theirs)))(), 1e-5)
 
 
+def test_a_linen_module_records_each_call_once():
+    def recorded(prepare):
+        model = prepare(linen.Sequential([linen.Dense(3), linen.LayerNorm()]))
+        variables = model.init(jax.random.key(0), X)
+        return model.apply(variables, X, capture_intermediates=True)
+
+    assert_close(recorded(normjax.rewrite), recorded(unchanged), 1e-5)
+
+
+@pytest.mark.parametrize("jit", [jax.jit, unchanged])
+def test_under_strict_dtype_promotion(jit):
+    def block(x, weight, keep):
+        y = rms(x.astype(jnp.float32)) * weight.astype(jnp.float32)
+        return y * keep.astype(y.dtype)
+
+    args = jnp.asarray(X, jnp.bfloat16), jnp.asarray(X[0], jnp.float16), jnp.asarray(X > 0)
+    with jax.numpy_dtype_promotion("strict"):
+        assert_close(jit(normjax.rewrite(block))(*args), block(*args), 1e-5)
+
+
 def test_any_pytree_that_can_be_called_keeps_its_arrays():
     def loss(model):
         return (model(X) ** 3).sum()

@@ -167,6 +167,11 @@ def test_beside_the_models_own_checkpoint(policy):
     assert_close(*both(gradients, loss_of(jax.checkpoint(simple, policy=policy)), X, W, K), 3e-5)
 
 
+def test_a_product_with_no_columns():
+    _, (of_x, _, of_k) = jax.jit(gradients(recomputed(loss_of(simple))))(X, W, K[:, :0])
+    assert not of_x.any() and of_k.shape == (8, 0)
+
+
 def test_no_product_runs_twice_and_no_rounding_moves():
     def block(x, w, k):
         y = w * rms(x.astype(jnp.float32)).astype(x.dtype)

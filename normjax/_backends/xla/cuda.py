@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from normjax._backends.xla import norm as formulas
 from normjax._backends.xla.moments import Estimate, widened
 from normjax._backends.xla.norm import Formula, MeasuredNorm, Sums
-from normjax._backends.xla.split import Split, add_input_bias, add_residual, split_steps
+from normjax._backends.xla.split import SplitProblem, add_input_bias, add_residual, split_steps
 from normjax._problem import steps
 from normjax._problem.operands import (
     Cotangents,
@@ -43,7 +43,7 @@ _LONGEST_FUSED_ROW = 16384
 class _Reader(NamedTuple):
     """The arrays of the backward pass, as one of its kernels reads them."""
 
-    split: Split
+    split: SplitProblem
     norm: MeasuredNorm
     dy: jax.Array  # pulled back through the steps after the norm
     after_gradients: Gradients  # of those steps' operands
@@ -87,7 +87,7 @@ def backward(
     return only_wanted(wanted, **gradients)
 
 
-def _readers(split: Split, saved: Moments | None, dy: jax.Array) -> list[_Reader]:
+def _readers(split: SplitProblem, saved: Moments | None, dy: jax.Array) -> list[_Reader]:
     """A reader each for x's gradient, for the parameters' sums and for the sets' sums."""
     reads_shortcut = _can_read_shortcut_gradient(split, dy)
     if split.after.options.get("activation") == "jax_relu" and not reads_shortcut:
@@ -163,14 +163,14 @@ def _measure_again(problem: Norm, operands: Operands, saved: Moments | None) -> 
     return norm.recentered() if saved is None and norm.coefficient_shape else norm
 
 
-def _unshared_copies(split: Split, dy: jax.Array) -> list[tuple[Split, jax.Array]]:
+def _unshared_copies(split: SplitProblem, dy: jax.Array) -> list[tuple[SplitProblem, jax.Array]]:
     """Three copies of the arrays that XLA cannot see to be equal, so that each repeats the steps.
 
     It would store a result of the steps that several passes share, and in float32.
     Gated RMS norm: 0.85 against 1.31. Batch norm with a shortcut and ReLU: 1.01 against 1.42.
     """
 
-    def copy(one: jax.Array) -> tuple[Split, jax.Array]:
+    def copy(one: jax.Array) -> tuple[SplitProblem, jax.Array]:
         def times_one(array: jax.Array) -> jax.Array:
             return array * one.astype(array.dtype)
 
@@ -178,7 +178,7 @@ def _unshared_copies(split: Split, dy: jax.Array) -> list[tuple[Split, jax.Array
         before = dataclasses.replace(before, operands=jax.tree.map(times_one, before.operands))
         after = dataclasses.replace(after, operands=jax.tree.map(times_one, after.operands))
         operands = operands._replace(x=times_one(operands.x))
-        return Split(before, inner, operands, after), times_one(dy)
+        return SplitProblem(before, inner, operands, after), times_one(dy)
 
     return [copy(one) for one in _hidden_ones(3, dy.dtype)]
 
@@ -196,7 +196,7 @@ def _wide_relu(z: jax.Array) -> jax.Array:
 _wide_relu.defjvps(lambda tangent, _, z: jnp.where(z > 0, tangent * jnp.sign(z), 0))
 
 
-def _can_read_shortcut_gradient(split: Split, dy: jax.Array) -> bool:
+def _can_read_shortcut_gradient(split: SplitProblem, dy: jax.Array) -> bool:
     """Whether the steps are a shortcut and a ReLU, on a norm with sets for each sample.
 
     They pass back dy or 0, which the shortcut's gradient holds exactly and must store anyway. XLA

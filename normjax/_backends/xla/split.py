@@ -29,7 +29,7 @@ Output = TypeVar("Output")
 
 
 @dataclasses.dataclass(frozen=True)
-class Steps:
+class StepChain:
     """Consecutive steps, computed in float32 or wider. False if there are none."""
 
     options: dict[str, object]  # the steps that have a static setting, such as the activation
@@ -73,13 +73,13 @@ class Steps:
         return steps.apply(x, **self.options, **arrays)
 
 
-class Split(NamedTuple):
+class SplitProblem(NamedTuple):
     """A problem as `after(inner(before(x)))`."""
 
-    before: Steps
+    before: StepChain
     inner: Problem
     operands: Operands  # those of `inner`, except that x has yet to pass through `before`
-    after: Steps
+    after: StepChain
 
     def inner_operands(self) -> Operands:
         return self.operands._replace(x=self.before.apply(self.operands.x))
@@ -99,14 +99,14 @@ class Split(NamedTuple):
         return gradients.pop("x"), gradients
 
 
-def split_steps(problem: Problem, operands: Operands, accepted: Collection[str]) -> Split:
+def split_steps(problem: Problem, operands: Operands, accepted: Collection[str]) -> SplitProblem:
     """Goes outwards from the norm, and leaves it the steps up to the first that is not accepted."""
     features = problem.features(operands)
     mask = cleaning_mask(problem, operands)
     sets = Sets(operands.x.shape, problem.axes, problem.channel_axis)
 
-    def from_first_refused(names: Iterable[str]) -> Steps:
-        refused = Steps({}, {}, mask, sets)
+    def from_first_refused(names: Iterable[str]) -> StepChain:
+        refused = StepChain({}, {}, mask, sets)
         for name in names:
             if name in features and (refused or name not in accepted):
                 settings = refused.operands if name in OPERANDS else refused.options
@@ -118,7 +118,7 @@ def split_steps(problem: Problem, operands: Operands, accepted: Collection[str])
     if after:  # the result is rounded once, after the last step
         inner = inner.but(dtype=statistics_dtype(operands.x.dtype))
     remaining = operands.but(dict.fromkeys(before.operands | after.operands))
-    return Split(before, inner, remaining, after)
+    return SplitProblem(before, inner, remaining, after)
 
 
 def add_input_bias(problem: Problem, operands: Operands) -> Operands:

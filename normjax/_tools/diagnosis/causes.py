@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 
 from normjax._tools.diagnosis import distances
-from normjax._tools.diagnosis.distances import TOLERATED_WITH_PROOF, Seen, Stored, distance, pooled
+from normjax._tools.diagnosis.distances import (
+    TOLERATED_WITH_PROOF,
+    Seen,
+    StoredStatistics,
+    distance,
+    pooled,
+)
 from normjax._tools.diagnosis.observing import Received
 from normjax._tools.diagnosis.rows import Cause, LayerDiagnosis
 
@@ -37,7 +43,7 @@ def examine(received: Received) -> LayerDiagnosis:
     )
     if first.moving is None:
         return layer
-    moving = Stored(*map(distances.wide, first.moving))
+    moving = StoredStatistics(*map(distances.wide, first.moving))
     layer = layer._replace(moving_mean=moving.mean, moving_var=moving.var.real)
     if not distances.is_usable(moving):
         evidence = "its moving statistics hold NaN, inf or a negative variance"
@@ -54,7 +60,7 @@ def examine(received: Received) -> LayerDiagnosis:
 
 
 def _compare(
-    layer: LayerDiagnosis, received: Received, seen: Seen, moving: Stored, epsilon: float
+    layer: LayerDiagnosis, received: Received, seen: Seen, moving: StoredStatistics, epsilon: float
 ) -> LayerDiagnosis:
     """Finds the cause, if any, for a batch norm whose statistics have been updated."""
 
@@ -63,7 +69,7 @@ def _compare(
 
     uses = [use for use in map(pooled, received.uses.values()) if np.any(use.count > 1)]
     if len(uses) > 1:
-        best = Stored(seen.mean, seen.var)  # what recalibration would store
+        best = StoredStatistics(seen.mean, seen.var)  # what recalibration would store
         least = _rms(distance(use, best, epsilon) for use in uses)
         limit = _rms(distances.limit(use, TOLERATED_WITH_PROOF) for use in uses)
         if least > limit:
@@ -99,11 +105,13 @@ def _compare(
     )
 
 
-def _lag(seen: Seen, moving: Stored, epsilon: float) -> float:
+def _lag(seen: Seen, moving: StoredStatistics, epsilon: float) -> float:
     """The weight of mean 0 and variance 1 whose removal brings the statistics near, or 0."""
 
     def remaining(weight: float) -> float:
-        rest = Stored(moving.mean / (1 - weight), (moving.var.real - weight) / (1 - weight))
+        rest = StoredStatistics(
+            moving.mean / (1 - weight), (moving.var.real - weight) / (1 - weight)
+        )
         return distance(seen, rest, epsilon, own=True)
 
     def unevenness(weight: float) -> float:
@@ -123,7 +131,7 @@ def _lag(seen: Seen, moving: Stored, epsilon: float) -> float:
     return 0.0
 
 
-def _means_allow(seen: Seen, moving: Stored, epsilon: float, lag: float) -> bool:
+def _means_allow(seen: Seen, moving: StoredStatistics, epsilon: float, lag: float) -> bool:
     """Lag shrinks the means as it does the variances, so taking it out must not spoil them."""
     before = _gap_in_means(seen, moving.mean, epsilon)
     after = _gap_in_means(seen, moving.mean / (1 - lag), epsilon)
@@ -131,7 +139,7 @@ def _means_allow(seen: Seen, moving: Stored, epsilon: float, lag: float) -> bool
     return after <= max(1.5 * before, distances.limit(seen, 0.1))
 
 
-def _mistaken_for_variances(seen: Seen, moving: Stored, epsilon: float) -> str | None:
+def _mistaken_for_variances(seen: Seen, moving: StoredStatistics, epsilon: float) -> str | None:
     """What the stored variances match instead, if the means are right and lag fits no better."""
     alive = (seen.var > epsilon) & (seen.count > 1)
     if not alive.any() or _gap_in_means(seen, moving.mean, epsilon) > distances.limit(seen):
@@ -157,7 +165,7 @@ def _mistaken_for_variances(seen: Seen, moving: Stored, epsilon: float) -> str |
 
 
 def _gap_in_means(seen: Seen, mean: np.ndarray, epsilon: float) -> float:
-    return distance(seen, Stored(mean, seen.var), epsilon, own=True)
+    return distance(seen, StoredStatistics(mean, seen.var), epsilon, own=True)
 
 
 def _rms(values: Iterable[float]) -> float:

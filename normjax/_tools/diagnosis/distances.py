@@ -14,7 +14,7 @@ _NOISE_MARGIN = 4  # times the squared distance that sampling alone is expected 
 _LEAST_RECORDED_VARIANCE = 0.75  # the share of the variance that batches of 4 see
 
 
-class Stored(NamedTuple):
+class StoredStatistics(NamedTuple):
     """Moving statistics, flat and in float64."""
 
     mean: np.ndarray
@@ -49,7 +49,7 @@ def pooled(summaries: Sequence[Summary]) -> Seen:
     return Seen(total, center, spread, noise, share)
 
 
-def distance(seen: Seen, moving: Stored, epsilon: float, *, own: bool = False) -> float:
+def distance(seen: Seen, moving: StoredStatistics, epsilon: float, *, own: bool = False) -> float:
     """The root mean square, over channels, of the gaps in mean and in standard deviation.
 
     The unit is the standard deviation of both together, or with `own` the one that was seen.

@@ -17,12 +17,12 @@ from normjax._monitor.readings import Readings
 from normjax._monitor.rows import Row
 from normjax._tools.batches import stream
 from normjax._tools.diagnosis.positions import Member, Positions
-from normjax._tools.diagnosis.summaries import Identify, Label, Site, Summarizer, Summary
+from normjax._tools.diagnosis.summaries import Identify, NoteLabel, Summarizer, Summary, TracedCall
 
 Tree = Any  # of arrays
 
 
-class Subject(NamedTuple):
+class PreparedModel(NamedTuple):
     """A model that is ready to be diagnosed.
 
     Attributes:
@@ -43,7 +43,7 @@ class Call(NamedTuple):
 
     order: tuple[int, ...]  # sorts with the monitor's rows
     member: Member
-    site: Site
+    site: TracedCall
     summary: Summary
 
     @property
@@ -79,7 +79,7 @@ class Received:
     """
 
     member: Member
-    site: Site
+    site: TracedCall
     uses: dict[int, list[Summary]]
 
     @property
@@ -92,7 +92,7 @@ class Received:
         return self.uses[0][0].momentum is not None and not self.site.frozen
 
 
-def run_all(subject: Subject, batches: Iterable[Tree]) -> list[Run]:
+def run_all(subject: PreparedModel, batches: Iterable[Tree]) -> list[Run]:
     runs = []
     step = functools.partial(_step, subject.bind, subject.identify, subject.variables)
 
@@ -151,7 +151,7 @@ def _calls(notes: list[Note], positions: Positions) -> list[Call]:
 
 
 def _calls_in(note: Note, positions: Positions) -> Iterator[Call]:
-    assert isinstance(note.label, Label)
+    assert isinstance(note.label, NoteLabel)
     site, lengths = note.label.site, [loop.length for loop in note.place.loops]
     stacked: Summary = note.label.structure.unflatten(note.values)
     # The leading axes are the scans', then the devices', then those that `vmap` added.

@@ -22,7 +22,7 @@ from normjax._problem.operands import statistics_dtype
 Identify = Callable[[Any], tuple[str, jax.Array | None]]
 
 
-class Site(NamedTuple):
+class TracedCall(NamedTuple):
     """What is known of a call when it is traced."""
 
     path: str
@@ -48,10 +48,10 @@ class Summary(NamedTuple):
     tag: tuple[Any, Any] | None  # its first and last element
 
 
-class Label(NamedTuple):
+class NoteLabel(NamedTuple):
     """Of a note, whose arrays are a summary's leaves."""
 
-    site: Site
+    site: TracedCall
     structure: Any
 
 
@@ -72,7 +72,7 @@ class Summarizer:
         axis_name = axis_name if is_bound(axis_name) else None
         lengths = [x.shape[axis] for axis in sight.form.reduction_axes]
         devices = 1 if axis_name is None else lax.axis_size(axis_name)
-        site = Site(
+        site = TracedCall(
             path=path,
             kind=type(layer).__name__,
             frozen=sight.frozen,
@@ -84,7 +84,7 @@ class Summarizer:
         summary = _summarize(sight, lax.stop_gradient(x), axis_name, tag)
         leaves, structure = jax.tree.flatten(summary)
         arrays = [lax.stop_gradient(jnp.asarray(leaf)) for leaf in leaves]
-        return note(Label(site, structure), arrays)
+        return note(NoteLabel(site, structure), arrays)
 
 
 def _squares_overflow(sight: Sight) -> jax.Array | bool:

@@ -10,7 +10,7 @@ import numpy as np
 from normjax._monitor.rows import Row
 from normjax._ops.arguments import warn
 from normjax._tools.diagnosis import causes, distances, overflows, text
-from normjax._tools.diagnosis.observing import Received, Run, Subject, Tree, by_layer, run_all
+from normjax._tools.diagnosis.observing import PreparedModel, Received, Run, Tree, by_layer, run_all
 from normjax._tools.diagnosis.positions import Member
 from normjax._tools.diagnosis.report import Diagnosis
 from normjax._tools.diagnosis.rows import LayerDiagnosis, row_without_statistics
@@ -21,7 +21,7 @@ _BY_COMPARISON = ("lagging", "shifted", "shared")
 
 
 @dataclasses.dataclass(frozen=True)
-class Trial:
+class Scoring:
     """How to try recalibration.
 
     Attributes:
@@ -52,9 +52,9 @@ class Trial:
 
 
 def diagnose(
-    subject: Subject,
+    subject: PreparedModel,
     batches: Iterable[Tree],
-    trial: Trial | None,
+    trial: Scoring | None,
     *,
     training: Sequence[str] = (),
     show: bool,
@@ -76,7 +76,7 @@ def diagnose(
     return report
 
 
-def _judged(runs: list[Run], subject: Subject, training: Sequence[str]) -> Diagnosis:
+def _judged(runs: list[Run], subject: PreparedModel, training: Sequence[str]) -> Diagnosis:
     evaluated = by_layer(run.calls for run in runs)
     by_batch = by_layer(run.calls_by_batch for run in runs)
     uneven = any(map(_sees_uneven_batches, by_batch.values()))

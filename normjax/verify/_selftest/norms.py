@@ -82,7 +82,7 @@ OPTIONS: dict[str, type | list[str]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Norm:
+class NormUnderTest:
     formula: Callable[..., formulas.Results]
     passes_to: tuple[Callable[..., Any], ...] = ()  # what takes the formula's `**rest`
     lacks: tuple[str, ...] = ()  # of their parameters
@@ -140,22 +140,22 @@ _STEPS, _UNCENTRED = (formulas.steps,), ("zero_centered",)
 NORMS = {
     norm.formula.__name__: norm
     for norm in [
-        Norm(formulas.batch_norm, _STEPS, _UNCENTRED),
-        Norm(formulas.layer_norm, _STEPS),
-        Norm(formulas.rms_norm, _STEPS, ("bias",)),
-        Norm(formulas.add_layer_norm, (formulas.layer_norm, *_STEPS)),
-        Norm(formulas.add_rms_norm, (formulas.rms_norm, *_STEPS), ("bias",)),
-        Norm(formulas.mean_std_norm),
-        Norm(formulas.l2_norm),
-        Norm(formulas.group_norm, _STEPS, _UNCENTRED),
-        Norm(formulas.instance_norm, _STEPS, _UNCENTRED),
-        Norm(formulas.local_response_norm),
-        Norm(formulas.stages),
+        NormUnderTest(formulas.batch_norm, _STEPS, _UNCENTRED),
+        NormUnderTest(formulas.layer_norm, _STEPS),
+        NormUnderTest(formulas.rms_norm, _STEPS, ("bias",)),
+        NormUnderTest(formulas.add_layer_norm, (formulas.layer_norm, *_STEPS)),
+        NormUnderTest(formulas.add_rms_norm, (formulas.rms_norm, *_STEPS), ("bias",)),
+        NormUnderTest(formulas.mean_std_norm),
+        NormUnderTest(formulas.l2_norm),
+        NormUnderTest(formulas.group_norm, _STEPS, _UNCENTRED),
+        NormUnderTest(formulas.instance_norm, _STEPS, _UNCENTRED),
+        NormUnderTest(formulas.local_response_norm),
+        NormUnderTest(formulas.stages),
     ]
 }
 # In the self-test alone.
 LAYERS = {
-    each.__name__: Norm(each)
+    each.__name__: NormUnderTest(each)
     for each in (
         formulas.weight_norm,
         formulas.spectral_norm,
@@ -177,7 +177,7 @@ class Variant:
     per_sample: tuple[str, ...] = ()  # parameters that are given x's rank
 
     @property
-    def norm(self) -> Norm:
+    def norm(self) -> NormUnderTest:
         return (NORMS | LAYERS)[self.function]
 
     def shape_of(self, operand: str) -> Shape:

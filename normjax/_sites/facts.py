@@ -9,11 +9,11 @@ from jax import lax
 from normjax._sites.alignments import Shape
 from normjax._sites.masks import Mask
 from normjax._sites.polynomials import Opaque, Polynomial, Symbol, symbol
-from normjax._sites.symbols import MASK, Devices, Divisor, Mean, Part, X
+from normjax._sites.symbols import MASK, Devices, Divisor, Mean, OneHot, X
 
 
 @dataclasses.dataclass(frozen=True)
-class Scope:
+class Facts:
     shape: Shape  # x's, with groups split
     mask: Mask | None = None
 
@@ -72,7 +72,7 @@ class Scope:
         return divisor.size / elements
 
     def _varies(self, name: Symbol, axes: frozenset[int], devices: Devices) -> bool:
-        if isinstance(name, Part):
+        if isinstance(name, OneHot):
             return False
         if isinstance(name, Divisor):
             name = name.mean
