@@ -233,9 +233,8 @@ def _advice_row(outcomes: list[Outcome]) -> list[str]:
         advised & (after < before - _NOTABLE),
         ~advised & (after > before + _NOTABLE),
     )
-    return [f"{each.mean():.2f}" for each in means] + [
-        str(np.count_nonzero(each)) for each in counts
-    ]
+    cells = [f"{np.mean(each):.2f}" for each in means]
+    return cells + [str(np.count_nonzero(each)) for each in counts]
 
 
 def study_batch_norms(seeds: range, sizes: list[int], examples: int) -> None:

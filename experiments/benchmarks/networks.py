@@ -39,7 +39,7 @@ class _Model(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        time = x[:, :1, :1] if x.ndim == 4 else None  # one pixel stands in for it
+        time: Any = x[:, :1, :1] if x.ndim == 4 else None  # one pixel stands in for it
         x = self.stem(x)
         policy = jax.checkpoint_policies.dots_saveable if self.checkpointed else None
         if self.scanned:
@@ -260,7 +260,8 @@ def training_step(
 
 def _gradient(loss: Callable[..., Any], contender: str) -> Callable[..., Any]:
     if ":" in contender:
-        return _user_code.find(contender).value(loss)
+        users_gradient: Any = _user_code.find(contender).value
+        return users_gradient(loss)
     if contender == "monitored":
         return functools.partial(_monitored, loss)
     if contender == "rewritten":

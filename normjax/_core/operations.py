@@ -112,7 +112,7 @@ def _norm_in_plain_mode(operands: Operands, problem: Problem) -> Results:
     return _plain_forward(operands, problem=problem)
 
 
-PLAIN_CALL = _norm_in_plain_mode.__name__
+PLAIN_CALL = _norm_in_plain_mode.__name__  # type: ignore[attr-defined]
 
 
 def _prune_forward(used: Results, args: tuple[Operands], *, problem: Problem, **static: Any) -> Any:

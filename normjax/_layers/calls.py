@@ -165,9 +165,10 @@ def _renormalized(
 
 def _measured(x: jax.Array, options: Any, steps: Steps) -> jax.Array:
     """The array whose statistics the norm takes."""
-    if not options.gate_first or steps.get("gate") is None:
+    gate = steps.get("gate")
+    if not options.gate_first or gate is None:
         return x
-    x, gate = (widened(arguments.floating(as_array(each))) for each in (x, steps["gate"]))
+    x, gate = (widened(arguments.floating(as_array(each))) for each in (x, gate))
     return apply_steps(x, gate_before=gate.astype(x.dtype))
 
 

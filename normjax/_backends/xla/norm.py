@@ -88,9 +88,9 @@ class Formula:
     ) -> Gradients:
         norm = self.measure(problem, operands, saved)
         dy = norm.read(cotangents.y)
-        if norm.coefficient_shape:
+        if shape := norm.coefficient_shape:
             norm = norm.recentered()
-            parameter_sums, set_sums = norm.regroup(norm.sums(dy, norm.coefficient_shape))
+            parameter_sums, set_sums = norm.regroup(norm.sums(dy, shape))
         else:
             parameter_sums, set_sums = norm.parameter_sums(dy), norm.set_sums(dy)
         dx = norm.sets.split(norm.input_gradient(dy, set_sums))

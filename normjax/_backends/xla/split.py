@@ -5,7 +5,7 @@ A step is an elementwise operation before or after a norm, such as a gate or an 
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ from normjax._problem.operands import (
     statistics_dtype,
 )
 from normjax._problem.problems import Problem
+
+AnyProblem = TypeVar("AnyProblem", bound=Problem)
 
 Arrays = dict[str, jax.Array]
 Output = TypeVar("Output")
@@ -73,11 +75,11 @@ class StepChain:
         return steps.apply(x, **self.options, **arrays)
 
 
-class SplitProblem(NamedTuple):
+class SplitProblem(NamedTuple, Generic[AnyProblem]):
     """A problem as `after(inner(before(x)))`."""
 
     before: StepChain
-    inner: Problem
+    inner: AnyProblem
     operands: Operands  # those of `inner`, except that x has yet to pass through `before`
     after: StepChain
 
@@ -99,7 +101,9 @@ class SplitProblem(NamedTuple):
         return gradients.pop("x"), gradients
 
 
-def split_steps(problem: Problem, operands: Operands, accepted: Collection[str]) -> SplitProblem:
+def split_steps(
+    problem: AnyProblem, operands: Operands, accepted: Collection[str]
+) -> SplitProblem[AnyProblem]:
     """Goes outwards from the norm, and leaves it the steps up to the first that is not accepted."""
     features = problem.features(operands)
     mask = cleaning_mask(problem, operands)

@@ -183,7 +183,8 @@ KINDS = (
 
 def kind_of(module: object, users_norms: tuple[type, ...] = ()) -> Kind | None:
     """The kind of an NNX or Linen module, or None if it is no layer that the tools look into."""
-    kind = _kind_of_class(type(module))
+    its_class: type = type(module)
+    kind = _kind_of_class(its_class)
     if isinstance(module, users_norms) and (kind is None or kind.role == "weights"):
         return USERS_NORM
     has_batch_axes = getattr(module, "batch_axis", None) or getattr(module, "batch_dims", None)
