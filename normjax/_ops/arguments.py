@@ -1,6 +1,5 @@
 """Checks the arguments that several norms share, and puts each into one canonical form."""
 
-import itertools
 import operator
 import sys
 import traceback
@@ -74,7 +73,7 @@ def options(
     return Options(names, groups, activation, result_dtype, implementation, rounds)
 
 
-def check_choice(name: str, value: Any, allowed: Iterable[str], hint: str = "") -> None:
+def check_choice(name: str, value: object, allowed: Iterable[str], hint: str = "") -> None:
     if value is not None and not (isinstance(value, str) and value in allowed):
         choices = ", ".join(map(repr, allowed))
         raise ValueError(f"{name} must be None or one of {choices}, got {value!r}. {hint}".rstrip())
@@ -82,36 +81,41 @@ def check_choice(name: str, value: Any, allowed: Iterable[str], hint: str = "") 
 
 def warn(message: str, category: type[Warning]) -> None:
     """Warns at the caller's own line, whichever of our layers and functions lie between."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    modules = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames)
-    inside = itertools.takewhile(("normjax", "flax", "jax").__contains__, modules)
-    warnings.warn(message, category, stacklevel=len(list(inside)) + 1)
+    level = 1
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("normjax", "flax", "jax"):
+            break
+        level += 1
+    warnings.warn(message, category, stacklevel=level)
 
 
-def array(values: Any) -> Any:
+def array(values: Values | None) -> Any:
     """Something that `jax.jit` takes as one array, or None for None."""
-    integers = isinstance(values, np.ndarray) and values.dtype.kind in "iu"
-    if integers and jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype:
-        return values.astype(np.float32)  # without x64, JAX would wrap them to 32 bits
-    if values is None or isinstance(values, jax.Array | np.ndarray):
+    if isinstance(values, np.ndarray):
+        are_integers = values.dtype.kind in "iu"
+        if are_integers and jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype:
+            return values.astype(np.float32)  # without x64, JAX would wrap them to 32 bits
+        return values
+    if values is None or isinstance(values, jax.Array):
         return values
     return jnp.asarray(values)
 
 
-def _visible(values: Any) -> Any:
+def _visible(values: Values | None) -> Any:
     """Like `array`, but Python and NumPy numbers stay concrete under `jax.jit`, for checking."""
     leaves = jax.tree.leaves(values) if isinstance(values, list | tuple) else [values]
     plain = all(isinstance(leaf, int | float | np.generic | np.ndarray) for leaf in leaves)
     return np.asarray(values) if plain else array(values)
 
 
-def required(name: str, values: Any) -> Any:
+def required(name: str, values: Values | None) -> Any:
     if values is None:
         raise ValueError(f"{name} must be an array, got None.")
     return array(values)
 
 
-def pair(name: str, values: Any, expected: str) -> tuple[Any, Any]:
+def pair(name: str, values: object, expected: str) -> tuple[Any, Any]:
     """The two arrays of a named tuple such as `expected`, or of a plain one."""
     if not isinstance(values, tuple | list) or len(values) != 2 or any(v is None for v in values):
         raise ValueError(f"{name} must be a {expected}, got {values!r}.")
@@ -131,7 +135,7 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def is_int(value: Any) -> bool:
+def is_int(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
@@ -186,7 +190,7 @@ def epsilon(value: Any) -> Any:
     return number("epsilon", value, hint="Usual values are 1e-6 to 1e-3.")
 
 
-def mask(values: Any) -> Any:
+def mask(values: Values | None) -> Any:
     """A mask as an array. Numbers other than 0 and 1 are refused where they can be seen."""
     found = _visible(values)
     if found is None or found.dtype == bool or isinstance(found, jax.core.Tracer):
@@ -248,10 +252,10 @@ def floating(x: jax.Array) -> jax.Array:
     return jax.lax.convert_element_type(x, floating_dtype(x.dtype))
 
 
-def floating_dtype(dtype: Any) -> np.dtype:
+def floating_dtype(dtype: DType) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(dtype if jnp.issubdtype(dtype, jnp.inexact) else "float32")
 
 
-def promoted(*dtypes: Any) -> np.dtype:
+def promoted(*dtypes: DType) -> np.dtype:
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*dtypes)

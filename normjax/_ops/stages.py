@@ -176,7 +176,7 @@ def norm_param_update(
     return _update(*_matched(whitened, dy), rate, *parameters, _checked(spec))
 
 
-def _checked(spec: Any) -> NormSpec:
+def _checked(spec: object) -> NormSpec:
     if not isinstance(spec, NormSpec):
         raise ValueError(
             f"spec must be a NormSpec, such as NormSpec(NormType.BATCH), got {spec!r}."
@@ -184,7 +184,7 @@ def _checked(spec: Any) -> NormSpec:
     return spec
 
 
-def _matched(whitened: Any, dy: Any) -> tuple[jax.Array, jax.Array]:
+def _matched(whitened: Values, dy: Values) -> tuple[jax.Array, jax.Array]:
     whitened, dy = arguments.required("whitened", whitened), arguments.required("dy", dy)
     if dy.shape != whitened.shape:
         raise ValueError(f"dy must have whitened's shape {whitened.shape}, got shape {dy.shape}.")
@@ -203,7 +203,9 @@ def _rounded(result: jax.Array, like: jax.Array) -> jax.Array:
     return result.astype(dtype)
 
 
-def _parameter(grouped: Grouped, name: str, values: Any, dtype: np.dtype) -> jax.Array | None:
+def _parameter(
+    grouped: Grouped, name: str, values: jax.Array | None, dtype: np.dtype
+) -> jax.Array | None:
     return None if values is None else grouped.per_channel(name, values.astype(dtype))
 
 
@@ -224,7 +226,12 @@ def _statistics(x: jax.Array, spec: NormSpec) -> Statistics:
 
 @jax.jit
 def _normalize(
-    x: jax.Array, mean: jax.Array, inv_std: jax.Array, scale: Any, bias: Any, spec: NormSpec
+    x: jax.Array,
+    mean: jax.Array,
+    inv_std: jax.Array,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    spec: NormSpec,
 ) -> tuple[jax.Array, jax.Array]:
     grouped, wide = Grouped.of(spec, x.shape), _widest(x, mean, inv_std, scale, bias)
     split = grouped.grouping.split(x.astype(wide))
@@ -243,7 +250,7 @@ def _normalize(
 
 @jax.jit
 def _gradients(
-    whitened: jax.Array, dy: jax.Array, inv_std: jax.Array, scale: Any, spec: NormSpec
+    whitened: jax.Array, dy: jax.Array, inv_std: jax.Array, scale: jax.Array | None, spec: NormSpec
 ) -> jax.Array:
     grouped, wide = Grouped.of(spec, dy.shape), _widest(whitened, dy, inv_std, scale)
     whitened, g = (grouped.grouping.split(each.astype(wide)) for each in (whitened, dy))
@@ -272,7 +279,12 @@ def _parameter_gradients(
 
 @jax.jit
 def _update(
-    whitened: jax.Array, dy: jax.Array, rate: jax.Array, scale: Any, bias: Any, spec: NormSpec
+    whitened: jax.Array,
+    dy: jax.Array,
+    rate: jax.Array,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    spec: NormSpec,
 ) -> tuple[Any, Any]:
     grouped = Grouped.of(spec, dy.shape)
     dscale, dbias = _parameter_gradients(whitened, dy, spec)
