@@ -23,7 +23,9 @@ def unpacked(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A layer's settings, with `frozen` read back from the sign of `epsilon`."""
     epsilon = settings.get("epsilon")
     # JAX also rebuilds trees around shapes and other stand-ins.
-    is_number = isinstance(epsilon, float | np.floating | np.ndarray) and np.ndim(epsilon) == 0
+    is_array = isinstance(epsilon, np.ndarray | jax.Array) and np.ndim(epsilon) == 0
+    is_known = not isinstance(epsilon, jax.core.Tracer)
+    is_number = isinstance(epsilon, float | np.floating) or (is_array and is_known)
     if is_number and math.copysign(1, epsilon) < 0:  # type: ignore[arg-type]
         return {**settings, "epsilon": -epsilon, "frozen": True}  # type: ignore[operator]
     return dict(settings)

@@ -78,7 +78,24 @@ def load(parts: list[NamedPart], tensors: Tensors, strict: bool) -> tuple[Change
     return changes, LoadReport(loaded, missing, unused, settings_by_path)
 
 
-def warn_of_default_epsilons(parts: list[NamedPart], changes: Changes) -> None:
+def warn_of_unasked_changes(parts: list[NamedPart], changes: Changes) -> None:
+    """Warns of the settings that change in a way that the user may not expect."""
+    _warn_of_default_epsilons(parts, changes)
+    overruled = []
+    for part in parts:
+        layer, name = part.layer, "unbiased_moving_var"
+        is_changed = name in changes.settings.get(part.path, {})
+        if layer and is_changed and name in layer.settings and not layer.has_default(name):
+            overruled.append(dotted(part.path) or layer.kind.name)
+    if overruled:
+        warn(
+            f"Loading replaces `unbiased_moving_var=False` with PyTorch's True in "
+            f"{listing(overruled, 3)}. To keep it, set that attribute again afterwards.",
+            UserWarning,
+        )
+
+
+def _warn_of_default_epsilons(parts: list[NamedPart], changes: Changes) -> None:
     """One warning for all the norms whose epsilon changes though the user gave no `eps`."""
     paths: dict[str, list[str]] = {}
     for part in parts:

@@ -11,7 +11,7 @@ from normjax._tools.view import kinds
 from normjax._tools.view.model import Layer
 from normjax.interop._export import export
 from normjax.interop._layout import Options
-from normjax.interop._load import load, warn_of_default_epsilons
+from normjax.interop._load import load, warn_of_unasked_changes
 from normjax.interop._names import NamedPart, Naming, name_parts
 from normjax.interop._state_dict import StateDict, open_tensors
 from normjax.interop._torch_conventions import (
@@ -84,7 +84,7 @@ def load_torch(
         parts = name_parts(view, _naming(prefix, options))
         _check_keys(norm, parts[0], tensors.keys)
         changes, _ = load(parts, tensors, strict=False)
-    warn_of_default_epsilons(parts, changes)
+    warn_of_unasked_changes(parts, changes)
     if takes_default_momentum and "momentum" in settings and not norm.has_default("momentum"):
         own = norm.settings["momentum"]
         warn(

@@ -11,7 +11,7 @@ from normjax._tools.view.model import Changes, ModelView
 from normjax._tools.view.paths import dotted, listing
 from normjax.interop._checkpoint import LoadReport, describe_settings
 from normjax.interop._export import Exported, export
-from normjax.interop._load import load, warn_of_default_epsilons
+from normjax.interop._load import load, warn_of_unasked_changes
 from normjax.interop._names import NamedPart, Naming, PerLayer, name_parts
 from normjax.interop._rename import Rename
 from normjax.interop._spellings import WeightNorms
@@ -80,7 +80,7 @@ def load_torch_model(
     for_norms = {"eps": eps, "momentum": momentum, "zero_centered": zero_centered}
     naming = Naming(rename, stacked, per_layer, for_norms)
     parts, changes, report = _load_whole(view, state_dict, naming, strict)
-    warn_of_default_epsilons(parts, changes)
+    warn_of_unasked_changes(parts, changes)
 
     biased = []
     for layer in view.layers:

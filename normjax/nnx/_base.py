@@ -1,9 +1,11 @@
 """How an NNX layer extends Flax's constructor, and reads its variables."""
 
+import functools
 import inspect
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+import numbers
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar, cast
 
 import jax
 from flax import nnx
@@ -21,6 +23,34 @@ class Extended:
 
     gate_first = round_before_scale = False
     batch_axes, channel_axis = 1, -1
+    # The settings that loading from PyTorch would change, at their defaults.
+    _loading_changes: Mapping[str, object] = {"epsilon": 1e-6}
+    _passed_defaults: tuple[str, ...] = ()
+
+
+def notes_passed_defaults(init: Init) -> Init:
+    """Has a constructor call `note_passed` with the keywords that it was given."""
+
+    @functools.wraps(init)
+    def noting(self: Extended, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        note_passed(self, kwargs)
+
+    return cast(Init, noting)
+
+
+def note_passed(layer: Extended, passed: Collection[str]) -> None:
+    """Records which settings the user chose though they equal the default, for the loaders.
+
+    It takes an attribute: `nnx.jit` and pickle both exchange a number for an equal one.
+    """
+    names = []
+    for name, default in layer._loading_changes.items():
+        value = getattr(layer, name)
+        if name in passed and isinstance(value, numbers.Real) and value == default:
+            names.append(name)
+    if names:
+        layer._passed_defaults = tuple(names)
 
 
 def extends(flax_layer: type[nnx.Module]) -> Callable[[Init], Init]:

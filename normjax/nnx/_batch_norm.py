@@ -1,5 +1,6 @@
 """Batch norm for NNX."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from normjax._layers.pooling import BatchState, Pool
 from normjax._ops.arguments import Modulation, Values
 from normjax._ops.moving import MovingStats
 from normjax._problem.problems import Activation, Implementation
-from normjax.nnx._base import Extended, extends, fit, promotes, read
+from normjax.nnx._base import Extended, extends, fit, notes_passed_defaults, promotes, read
 
 
 class BatchNorm(nnx.BatchNorm, Extended):
@@ -48,11 +49,13 @@ class BatchNorm(nnx.BatchNorm, Extended):
     """
 
     _renormalizes = False
+    _loading_changes: Mapping[str, object] = {"momentum": 0.99, "unbiased_moving_var": False}
     # For layers that were pickled without these.
     debias = False
     updates: nnx.BatchStat | None = None
 
     @extends(nnx.BatchNorm)
+    @notes_passed_defaults
     def __init__(
         self,
         *args: Any,

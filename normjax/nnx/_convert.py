@@ -9,6 +9,7 @@ from normjax._ops.arguments import warn
 from normjax._problem.problems import Implementation
 from normjax._tools.hand_written import warn_left_by_convert, warn_of_nothing_converted
 from normjax._tools.view.paths import layer_name
+from normjax.nnx._base import note_passed
 from normjax.nnx._batch_norm import BatchNorm
 from normjax.nnx._hand_written import norms_in_call
 from normjax.nnx._norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
@@ -104,9 +105,12 @@ def upgrade(layer: Any, implementation: Implementation | None = None) -> None:
     bare: dict[str, Any] = {"use_scale": False, "rngs": None}
     if theirs is not nnx.RMSNorm:
         bare["use_bias"] = False
+    viewed = view_of(layer).layers[0]
+    passed = [name for name in viewed.settings if not viewed.has_default(name)]
     inherited = vars(theirs(32, **bare))
     added = vars(ours(32, **bare, implementation=implementation))  # type: ignore[call-arg]
     object.__setattr__(layer, "__class__", ours)  # NNX would list it among the attributes
     for name, value in added.items():
         if name not in inherited:
             setattr(layer, name, nnx.data(None) if name == "pool" else value)
+    note_passed(layer, passed)

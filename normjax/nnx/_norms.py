@@ -9,7 +9,7 @@ from normjax._layers.calls import Steps, as_array, call_standardize
 from normjax._layers.forms import Form, group_form, instance_form, layer_form
 from normjax._ops.arguments import Modulation, Values
 from normjax._problem.problems import Activation, Implementation
-from normjax.nnx._base import Extended, check_features, extends, fit, read
+from normjax.nnx._base import Extended, check_features, extends, fit, notes_passed_defaults, read
 
 
 class LayerNorm(nnx.LayerNorm, Extended):
@@ -37,6 +37,7 @@ class LayerNorm(nnx.LayerNorm, Extended):
     """
 
     @extends(nnx.LayerNorm)
+    @notes_passed_defaults
     def __init__(
         self,
         *args: Any,
@@ -115,6 +116,7 @@ class RMSNorm(nnx.RMSNorm, Extended):
     """
 
     @extends(nnx.RMSNorm)
+    @notes_passed_defaults
     def __init__(
         self,
         *args: Any,
@@ -196,6 +198,7 @@ class GroupNorm(nnx.GroupNorm, Extended):
     """
 
     @extends(nnx.GroupNorm)
+    @notes_passed_defaults
     def __init__(
         self,
         *args: Any,
@@ -259,6 +262,7 @@ class InstanceNorm(nnx.InstanceNorm, Extended):
     """
 
     @extends(nnx.InstanceNorm)
+    @notes_passed_defaults
     def __init__(
         self,
         *args: Any,

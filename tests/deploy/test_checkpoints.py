@@ -1,6 +1,7 @@
 """Whole checkpoints where PyTorch is not needed: names, reports, refusals, files and settings."""
 
 import json
+import pickle
 
 import jax
 import numpy as np
@@ -276,3 +277,36 @@ def test_settings_survive_orbax(tmp_path):
 
     with pytest.raises(ValueError, match="the model lacks `bn: frozen`, `bn: unbiased"):
         interop.restore_norm_settings(net(bn=make(nnx.BatchNorm, 2)), restored["norms"])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("api", [layers, nnx])
+def test_what_was_passed_survives_a_shared_jit_and_a_pickle(api, order):
+    built = [api.RMSNorm(2, rngs=nnx.Rngs(0), **options) for options in ({}, {"epsilon": 1e-6})]
+    default, passed = built if api is layers else layers.convert(built)
+    call = nnx.jit(lambda layer: layer(SQUARE))
+    for layer in (default, passed)[::order]:
+        call(layer)
+    models = [default, passed, *pickle.loads(pickle.dumps((default, passed)))]
+    with pytest.warns(UserWarning, match="Loading changes `epsilon`"):
+        for layer in models:
+            load_torch_model(layer, {"weight": SQUARE[0]})
+    assert [layer.epsilon for layer in models] == [2**-23, 1e-6] * 2
+
+
+@pytest.mark.parametrize("kind", [layers.BatchNorm, layers.BatchRenorm])
+def test_a_biased_variance_that_was_asked_for_is_replaced_with_a_warning(kind):
+    model = net(bn=make(kind, 2, unbiased_moving_var=False))
+    with pytest.warns(UserWarning, match="replaces `unbiased_moving_var=False`.*`bn`"):
+        load_torch_model(model, FULL)
+    with pytest.warns(UserWarning, match="replaces `unbiased_moving_var=False`"):
+        interop.load_torch(make(kind, 2, unbiased_moving_var=False), FULL, "bn")
+    assert model.bn.unbiased_moving_var
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_settings_that_have_become_jax_arrays(frozen):
+    model, fresh = net(), net()
+    model.bn.epsilon, model.bn.frozen = 0.5, frozen
+    interop.restore_norm_settings(fresh, jax.device_put(interop.norm_settings(model)))
+    assert (fresh.bn.epsilon, fresh.bn.frozen) == (0.5, frozen)

@@ -114,13 +114,18 @@ class Layer:
     def has_default(self, name: str) -> bool:
         """Whether the user left out this argument of the constructor.
 
-        A default that was left alone is the very object in the constructor's signature. An equal
-        number that the user passed is another object, so `is` tells the two apart, for Flax's own
-        layers too, which record nothing else.
+        normjax's NNX norms record it. Other layers do not, but a default that was left alone is the
+        very object in the constructor's signature, and an equal number that was passed is another.
         """
+        value = getattr(self.module, name, None)
+        passed = getattr(self.module, "_passed_defaults", None)
         for cls in library_classes(type(self.module)):
             parameter = inspect.signature(cls.__init__).parameters.get(name)  # type: ignore[misc]
-            if parameter is not None and parameter.default is getattr(self.module, name):
+            if parameter is None:
+                continue
+            if passed is not None:
+                return name not in passed and bool(value == parameter.default)
+            if value is parameter.default:
                 return True
         return False
 
