@@ -83,3 +83,10 @@ def test_tensors_as_a_dump(factor, blamed):
     y, dy = scaled_sine(factor)(x, w), x.detach().flip(0)
     dump = {"output": y, "cotangent": dy, "gradients": torch.autograd.grad(y, (x, w), dy)}
     assert_blames(check_arrays(lambda x, w: torch.sin(x) * w, x, w, **dump), *blamed)
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_inference_mode_around_the_check_changes_no_verdict(factor):
+    with torch.inference_mode():
+        report = check_gradients(scaled_sine(factor), draw(4, 3), draw(3))
+    assert report.failed == (() if factor == 1 else ("w",))

@@ -170,7 +170,7 @@ def _as_in_training(devices: Collection[device]) -> Iterator[list[Generator]]:
     torch = sys.modules["torch"]
     cards = {device.index for device in devices if device.type == "cuda"}
     generators = [torch.default_generator, *(torch.cuda.default_generators[i] for i in cards)]
-    with torch.enable_grad(), torch.random.fork_rng(devices=cards):
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=cards):
         for generator in generators:
             generator.manual_seed(0)
         yield generators
