@@ -70,6 +70,13 @@ BATCH_NORMS = ("batch", "batch-renorm")
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A section that an earlier release pickled gets the defaults of the keys it lacks."""
+        super().__setstate__(state)
+        for name, field in type(self).model_fields.items():
+            if name not in vars(self):
+                vars(self)[name] = field.get_default(call_default_factory=True)
+
 
 class _Splits(Section):
     validation_fraction: Share = 0.1

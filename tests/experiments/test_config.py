@@ -1,3 +1,4 @@
+import pickle
 import re
 from pathlib import Path
 
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 
 from normjax.studies import _config as schema
-from normjax.studies._config import Train
+from normjax.studies._config import DigitsData, Train
 from normjax.studies._config_file import load_config
 from normjax.studies._errors import StudyError
 from normjax.studies._plan import learning_rate, stops, total_steps
@@ -156,3 +157,10 @@ def test_a_sweep_is_saved_whole_and_names_safe_folders(load, settings):
     names = {trial.name.lower() for trial in config.trials()}
     assert len(names) == len(config.trials()) > 2
     assert all(Path(name).name == name for name in names)
+
+
+def test_a_section_that_was_pickled_before_it_had_folds():
+    whole = DigitsData(kind="digits", test_fraction=0.3)
+    earlier = whole.model_copy()
+    del vars(earlier)["folds"], vars(earlier)["split_seed"]
+    assert pickle.loads(pickle.dumps(earlier)) == whole
