@@ -36,8 +36,10 @@ class Crossing:
 
     def copies(self, given: Flattened) -> list[Any]:
         """Inside the trace, the objects that the function may change."""
+        # `merge` would copy the refs too, and what is written to them would be lost.
+        variables = self._nnx.to_flat_state(jax.tree.map(lambda leaf: leaf, given.state))
         with self._nnx.merge_context(self, True) as context:
-            self._inside = context.merge(*given)
+            self._inside = context.unflatten(given.graphdef, variables)
         self._given = given
         return self._inside
 
@@ -53,7 +55,7 @@ class Crossing:
         before = dict(self._nnx.to_flat_state(given.state))
         changed = []
         for path, variable in self._nnx.to_flat_state(state):
-            if _leaf_ids(variable) != _leaf_ids(before[path]):
+            if _leaf_ids(variable) != _leaf_ids(before[path]) and not _is_ref(before[path]):
                 changed.append((path, variable))
         return Flattened(None, self._nnx.from_flat_state(changed))
 
@@ -74,3 +76,8 @@ class Crossing:
 
 def _leaf_ids(variable: object) -> list[int]:
     return [id(leaf) for leaf in jax.tree.leaves(variable)]
+
+
+def _is_ref(variable: object) -> bool:
+    """The program changes a ref in place, and Flax gives only a placeholder for its new value."""
+    return any(isinstance(leaf, jax.Ref) for leaf in jax.tree.leaves(variable))

@@ -4,6 +4,7 @@
 list that it was given. A function that must stay the same function can notice all three.
 """
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -80,10 +81,13 @@ class Template:
         if self._takes(value):
             self.taken.append(value)
             return _Taken(len(self.taken) - 1)
-        if type(value) is dict:
+        if type(value) in (dict, collections.defaultdict):  # the two that JAX sorts
             keys = list(value)
+            make: Callable[..., Any] = dict
+            if type(value) is not dict:
+                make = functools.partial(collections.defaultdict, value.default_factory)
             children = [self._take_apart(each) for each in value.values()]
-            return self._branch(value, children, lambda new: dict(zip(keys, new, strict=True)))
+            return self._branch(value, children, lambda new: make(zip(keys, new, strict=True)))
         leaves, structure = jax.tree.flatten(value, is_leaf=lambda each: each is not value)
         if len(leaves) == 1 and leaves[0] is value:
             return _Kept(value)

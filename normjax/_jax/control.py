@@ -1,12 +1,14 @@
 """What it takes to make a call again through its public form, such as `lax.scan`."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
 
 from normjax._jax.programs import Equation, opened
+
+T = TypeVar("T")
 
 
 def scan_counts(equation: Equation) -> tuple[int, int]:
@@ -45,3 +47,37 @@ def varying_everywhere(array: jax.Array) -> jax.Array:
     varying = jax.typeof(array).manual_axis_type.varying
     missing = tuple(axis for axis in manual_axes() if axis not in varying)
     return lax.pcast(array, missing, to="varying") if missing else array
+
+
+def with_axes_of(equation: Equation, function: Callable[[], T]) -> T:
+    """Calls a function where the axes that a call maps over have their names and sizes."""
+    if equation.primitive.name != "shard_map":
+        return function()
+    results: list[T] = []
+    mapped = jax.shard_map(
+        lambda: results.append(function()),
+        mesh=equation.params["mesh"],
+        in_specs=(),
+        out_specs=None,
+        axis_names=equation.params["newly_manual_axes"],
+    )
+    with equation.ctx.manager:
+        jax.eval_shape(mapped)
+    return results[0]
+
+
+def in_any_mesh(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls a function with small results, on arrays that may come from within `auto_axes`.
+
+    There, and in `explicit_axes`, the mesh has other axis types, and JAX refuses to mix the two.
+    """
+    here = jax.sharding.get_abstract_mesh()
+    meshes = (jax.typeof(each).sharding.mesh for each in jax.tree.leaves(arguments))
+    others = [each for each in meshes if not each.empty and each != here]
+    if here.empty or all(each.manual_axes != here.manual_axes for each in others):
+        return function(*arguments)
+    automatic = dict.fromkeys(here.explicit_axes, jax.sharding.AxisType.Auto)
+    with jax.sharding.use_abstract_mesh(here.update_axis_types(automatic)):
+        # Along automatic axes this changes an array's type, and moves no data.
+        results = function(*jax.sharding.reshard(arguments, jax.P()))
+    return jax.sharding.reshard(results, jax.P())

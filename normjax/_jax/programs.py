@@ -131,7 +131,8 @@ def enter(
     is_checkpoint = name_of(equation) == "remat2" and not equation.params["differentiated"]
     if is_checkpoint or name_of(equation) in _TRACED_IN_PLACE:
         (body,) = bodies(equation)
-        return list(_in_public_form(equation, lambda *xs: tuple(run(body, xs)))(*inputs))
+        with equation.ctx.manager:
+            return list(_in_public_form(equation, lambda *xs: tuple(run(body, xs)))(*inputs))
 
     def new_body(body: Program) -> Program:
         return traced_like(body, lambda *xs: run(body, xs), retype)

@@ -17,7 +17,9 @@ def earliest_form(value: Value) -> Value:
     """The first array that held the very same numbers."""
 
     def keeps_numbers(each: Value) -> bool:
-        return each.is_widened or each.is_reshaped or each.operation == "reshard"
+        if each.operation == "reshard":
+            return not each.operands[0].awaits_sum
+        return each.is_widened or each.is_reshaped
 
     return before(value, keeps_numbers)
 

@@ -26,9 +26,14 @@ def size_in(cotangent: jax.Array) -> Size:
     return Size(cotangent[..., 0], cotangent[..., 1])
 
 
-@jax.custom_vjp
 def tapped(array: jax.Array, probe: jax.Array) -> jax.Array:
     """The array itself, with its own gradient."""
+    # The probe must have the type of the cotangent that is made for it under the present mesh.
+    return _tapped(array, control.in_any_mesh(lambda each: each, probe))
+
+
+@jax.custom_vjp
+def _tapped(array: jax.Array, probe: jax.Array) -> jax.Array:
     return array
 
 
@@ -41,8 +46,8 @@ def _backward(_: None, gradient: jax.Array | SymbolicZero) -> tuple[Any, Any]:
     if isinstance(gradient, SymbolicZero):
         return None, None
     with jax.named_scope("monitor"):
-        size = size_of(lax.stop_gradient(gradient))
+        size = control.in_any_mesh(size_of, lax.stop_gradient(gradient))
         return gradient, control.varying_everywhere(jnp.stack(size)[None])
 
 
-tapped.defvjp(_forward, _backward, symbolic_zeros=True)
+_tapped.defvjp(_forward, _backward, symbolic_zeros=True)

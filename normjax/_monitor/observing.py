@@ -110,7 +110,7 @@ class Observer:
             cotangent = cotangents.get(entry.number)
             gradient = None if cotangent is None else gradients.size_in(cotangent)
             values.append((records[entry.number], gradient))
-        readings = [_reading(*each) for each in _from_every_device(values)]
+        readings = [control.in_any_mesh(_reading, *each) for each in _from_every_device(values)]
         return Readings(tuple(sites), tuple(readings), self._unread)
 
     def notes(self, records: Records) -> list[Note]:

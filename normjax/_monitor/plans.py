@@ -1,13 +1,14 @@
 """Where to look in a program, and in the programs that it calls. Nothing here runs."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from normjax._jax import equations, programs
+from normjax._jax import control, equations, programs
 from normjax._jax.programs import Equation, Program
 from normjax._monitor.following import earliest_form, stored_origin
 from normjax._monitor.norms import is_own_call
@@ -131,7 +132,8 @@ class Planner:
             is_entered = _can_enter(node, program)
             # A body's inputs are the last of the operands.
             own = origins[len(origins) - count :] if is_entered else [None] * count
-            found = self._plan(program, (*around, node), own)
+            plan_body = functools.partial(self._plan, program, (*around, node), own)
+            found = control.with_axes_of(node.equation, plan_body)
             if is_entered:
                 inner.append(found)
             elif found.entries:

@@ -81,7 +81,8 @@ class _Run:
         for entry in self._plan.own:
             arrays = [lax.stop_gradient(self._arrays[each]) for each in entry.watch.values]
             with jax.named_scope("monitor"):
-                self._records[entry.number] = _record(entry.watch.read(*arrays), calls=1)
+                read = control.in_any_mesh(entry.watch.read, *arrays)
+                self._records[entry.number] = _record(read, calls=1)
         return outputs, self._records
 
     def _constant(self, atom: Any, array: Array) -> Array:

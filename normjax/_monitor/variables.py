@@ -31,8 +31,9 @@ class Variables:
             raise ValueError(f"argnums must name one argument or more, each once, got {argnums}.")
         self.rest = list(args)
         trees = []
+        seen: set[int] = set()
         for position, kind in chosen:
-            tree, self.rest[position] = _divided(args[position], kind)
+            tree, self.rest[position] = _divided(args[position], kind, seen)
             trees.append(tree)
         leaves, self._structure = jax.tree.flatten_with_path(trees)
         self.paths: list[KeyPath] = [path[1:] for path, _ in leaves]
@@ -52,9 +53,11 @@ class Variables:
         return tuple(trees) if self._is_several else trees[0]
 
     def _checked(self, path: KeyPath, leaf: Any) -> jax.Array:
+        where = f"argument {self._positions[path[0].idx]}{jax.tree_util.keystr(path[1:])}"
+        if isinstance(leaf, jax.Ref):
+            raise TypeError(f"Only arrays have gradients, but {where} is a ref. Pass its value.")
         is_number = is_array(leaf) or isinstance(leaf, numbers.Number)
         if not (is_number and jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)):
-            where = f"argument {self._positions[path[0].idx]}{jax.tree_util.keystr(path[1:])}"
             raise TypeError(
                 f"Only floating-point values have gradients, but {where} is "
                 f"{getattr(leaf, 'dtype', type(leaf).__name__)}. Pass it in another argument."
@@ -76,13 +79,21 @@ def _position_and_filter(argnum: Any, count: int) -> tuple[int, Any]:
     return position % count, getattr(argnum, "filter", None)
 
 
-def _divided(argument: Any, kind: Any) -> tuple[Any, Any]:
-    """What is differentiated of an argument, and the rest of it. Each has None for the other."""
+def _divided(argument: Any, kind: Any, seen: set[int]) -> tuple[Any, Any]:
+    """What is differentiated of an argument, and the rest of it. Each has None for the other.
+
+    `seen` gathers the ids of NNX variables. One that models share is the first's, as in `nnx.grad`.
+    """
+
+    def is_new(path: Any, variable: Any) -> bool:
+        return id(variable) not in seen
 
     def differentiated(part: Any) -> Any:
         if _is_nnx_model(part):
             nnx = sys.modules["flax.nnx"]
-            return nnx.state(part, nnx.Param if kind is None else kind)
+            state = nnx.state(part, nnx.All(nnx.Param if kind is None else kind, is_new))
+            seen.update(id(variable) for _, variable in nnx.to_flat_state(state))
+            return state
         if _is_equinox_model(part):
             return jax.tree.map(lambda leaf: leaf if _is_inexact(leaf) else None, part)
         return part

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from normjax._jax import varying
 from normjax._monitor import names, norms
 from normjax._monitor.fields import WORST_VARIANCE_ERROR, Dtypes
 from normjax._monitor.following import earliest_form, stored_origin
@@ -95,6 +96,7 @@ def _variance_error(
     worst = largest(error)
     if x is None:
         return worst
+    worst, x = varying.alike((worst, x))  # statistics may be pooled over devices that x differs on
     return rarely(worst > WORST_VARIANCE_ERROR, lambda: _worst_that_varies(error, x, axes), worst)
 
 

@@ -103,6 +103,12 @@ class Value:
         source = self.operands[0].dtype
         return source == self.dtype or source.itemsize < self.dtype.itemsize
 
+    @property
+    def awaits_sum(self) -> bool:
+        """Whether it, or its gradient, is typed as terms that the devices have yet to add up."""
+        types = self.aval.sharding.spec, self.aval.manual_axis_type
+        return any(each.unreduced or each.reduced for each in types)
+
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
 class Node:

@@ -41,6 +41,8 @@ def _readers(graph: Graph, site: Site) -> Readers | None:
         return None
     if site.steps[-1:] == ["shortcut"]:  # the shortcut would have to be kept in y's place
         return None
+    if site.y.awaits_sum or any(node.outputs[0].awaits_sum for node in products):
+        return None  # `jax.linear_transpose` refuses such results
 
     made = _made_from_y(site)
     nodes = set(products)

@@ -115,6 +115,21 @@ def test_an_nnx_filter_and_several_arguments():
     assert_trees_close(values(model), values(twin))
 
 
+def test_a_variable_that_two_models_share_has_its_gradient_in_the_first():
+    def total(first, second):
+        return loss(first, X) + loss(second, 2 * X[:2])
+
+    shared = nnx.LayerNorm(8, rngs=nnx.Rngs(0))
+    models = nnx.Sequential(shared), nnx.Sequential(jnp.tanh, shared)
+    result, _ = normjax.monitor_grad(total, (0, 1))(*models)
+    assert_trees_close(result, nnx.value_and_grad(total, argnums=(0, 1))(*models))
+
+
+def test_a_ref_is_not_differentiated():
+    with pytest.raises(TypeError, match="argument 0 is a ref"):
+        normjax.monitor_grad(lambda ref: rms_norm(ref[...]).sum())(jax.new_ref(X))
+
+
 def test_equinox():
     eqx = pytest.importorskip("equinox")
     layers = [eqx.nn.LayerNorm(8), eqx.nn.Lambda(jnp.tanh), eqx.nn.RMSNorm(8)]

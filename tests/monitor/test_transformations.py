@@ -289,3 +289,37 @@ def test_effects_run_once_and_there_are_no_callbacks_of_ours():
     jax.effects_barrier()
     assert len(seen) == 3
     assert "callback" not in str(jax.make_jaxpr(normjax.monitor_grad(scanned))(WEIGHTS, X))
+
+
+def test_statistics_that_are_pooled_over_devices():
+    def batch_norm(x, pool=lambda each: each):
+        mean, square = pool(x.mean(0)), pool((x * x).mean(0))
+        return (x - mean) * lax.rsqrt(square - mean**2 + 1e-3)
+
+    pooled = functools.partial(batch_norm, pool=lambda each: lax.pmean(each, "a"))
+    mapped = jax.shard_map(pooled, mesh=mesh(a=2), in_specs=jax.P("a"), out_specs=jax.P("a"))
+    _, readings = jax.jit(normjax.monitor(mapped))(X)
+    assert_reads(only(readings), input=X, output=batch_norm(X))
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_within_auto_axes(whole):
+    if whole:
+        loss = jax.sharding.auto_axes(scanned, out_sharding=jax.P())
+    else:
+        automatic = jax.sharding.auto_axes(out_sharding=jax.P("a"))
+        loss = functools.partial(scanned, wrap=automatic)
+    with jax.set_mesh(mesh("Explicit", a=2)):
+        found = jax.jit(normjax.monitor_grad(loss))(WEIGHTS, jax.device_put(X, jax.P("a")))
+    check(*jax.device_get(found))
+
+
+def test_an_input_that_is_summed_over_devices_by_a_reshard():
+    def layer(x, w):
+        terms = jnp.dot(x, w, out_sharding=jax.P(unreduced={"a"}))
+        return rms_norm(jax.reshard(terms, jax.P()))
+
+    with jax.set_mesh(mesh("Explicit", a=2)):
+        x, w = jax.device_put((X, WEIGHTS[0]), (jax.P(None, "a"), jax.P("a")))
+        _, readings = jax.jit(normjax.monitor(layer))(x, w)
+    assert_reads(only(readings), input=X @ WEIGHTS[0])

@@ -65,7 +65,8 @@ def test_dicts_keep_their_order(gain):
     gains = {"stem": gain(2), "head": gain(3)}
     expected = function(W, gains)
     assert_close(normjax.rewrite(functools.partial(function, gains=gains))(W), expected, 1e-6)
-    assert_close(normjax.rewrite(function)(W, gains), expected, 1e-6)
+    for each in (gains, collections.defaultdict(float, gains)):
+        assert_close(normjax.rewrite(function)(W, each), expected, 1e-6)
 
 
 def test_what_a_partial_binds_is_left_as_it_is():
@@ -178,6 +179,15 @@ def test_only_a_model_that_does_not_change_may_be_closed_over():
         with pytest.raises(flax.errors.TraceContextError):
             jax.eval_shape(lambda x: normjax.rewrite(changing)(x), X)  # noqa: B023
         assert not any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(changing))
+
+
+def test_nnx_variables_that_hold_refs_are_updated_in_place():
+    with nnx.var_defaults(ref=True):
+        model = nnx.BatchNorm(8, momentum=0.5, rngs=rngs())
+    ref = model.mean.get_raw_value()
+    normjax.rewrite(model)(X)
+    assert model.mean.get_raw_value() is ref
+    assert_close(ref[...], X.mean(0) / 2, 1e-6)
 
 
 def test_a_rewritten_nnx_layer_trains_in_a_larger_model():

@@ -251,3 +251,21 @@ def test_survives_without_its_interfaces(monkeypatch):
     equations.require.cache_clear()
     with pytest.warns(RuntimeWarning, match="user_context"):
         assert normjax.rewrite(rms) is rms
+
+
+def test_a_shard_map_and_half_a_norm_within_auto_axes():
+    automatic = jax.sharding.auto_axes(out_sharding=jax.P("i"))
+    mapped = automatic(jax.shard_map(rms, in_specs=jax.P("i"), out_specs=jax.P("i")))
+
+    def halved(x):
+        divide = automatic(lambda x, square: x * lax.rsqrt(square + 1e-3))
+        return divide(x, (x * x).mean(-1, keepdims=True))
+
+    (x,) = normal((4, 8), dtype=np.float32)
+    expected = rms(rms(x))
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        x = jax.device_put(x, jax.P("i"))
+        actual = jax.jit(normjax.rewrite(lambda x: halved(mapped(x))))(x)
+        (miss,) = normjax.find_norms(halved, x).skipped
+    assert_close(actual, expected, 1e-6)
+    assert "auto_axes" in miss.reason

@@ -220,3 +220,15 @@ def test_a_result_that_something_else_keeps_is_not_made_again():
     assert sum(each.primitive.name == "normjax_deferred" for each in programs.walk(program)) == 0
     with pytest.raises(TypeError, match="True or False"):
         normjax.rewrite(block, recompute="yes")
+
+
+def test_a_product_that_leaves_its_sum_over_devices_for_later():
+    def loss(x, k):
+        terms = jnp.dot(rms(x), k, out_sharding=jax.P(unreduced={"i"}))
+        return jnp.sin(jax.reshard(terms, jax.P())).sum()
+
+    expected = jax.grad(lambda x, k: jnp.sin(rms(x) @ k).sum(), (0, 1))(X, K)
+    with jax.set_mesh(mesh(AxisType.Explicit)), pytest.warns(UserWarning, match="saves nothing"):
+        x, k = jax.device_put((X, K), (jax.P(None, None, "i"), jax.P("i")))
+        actual = jax.jit(jax.grad(recomputed(loss), (0, 1)))(x, k)
+    assert_close(actual, expected, 3e-5)
