@@ -8,8 +8,9 @@ from normjax._sites.graph import BROADCAST, CAST, Node, Value, before, reading_n
 
 _MOVING = (CAST, BROADCAST, "reshape", "squeeze", "transpose", "pvary", "copy")
 _HINTS = ("reshard", "sharding_constraint", "name", "stop_gradient")
+_PASSED = ("transpose", "pvary", *_HINTS)
 _PICKING = ("slice", "dynamic_slice", "unstack", "get")
-_ARITHMETIC = ("add", "sub", "mul", "div", "max", "select_n", "integer_pow")
+_ARITHMETIC = ("add", "sub", "mul", "div", "max", "min", "clamp", "select_n", "integer_pow")
 _FARTHEST = 32  # values that a search visits
 
 
@@ -19,7 +20,7 @@ def earliest_form(value: Value) -> Value:
     def keeps_numbers(each: Value) -> bool:
         if each.operation == "reshard":
             return not each.operands[0].awaits_sum
-        return each.is_widened or each.is_reshaped
+        return each.is_widened or each.is_reshaped or each.operation in ("transpose", "name")
 
     return before(value, keeps_numbers)
 
@@ -100,25 +101,32 @@ def through_affine(y: Value, x: Value, done: Collection[str]) -> tuple[Value, li
 
     Returns that value, and the weights that were applied on the way.
     """
-    steps = {"mul": "scale", "add": "bias"}
-    left = [] if "bias" in done else [step for step in steps.values() if step not in done]
+    left = [] if "bias" in done else [step for step in ("scale", "bias") if step not in done]
     value, weights = y, []
     while len(readers := forward_readers(value)) == 1 and len(readers[0].outputs) == 1:
         node, result = readers[0], readers[0].outputs[0]
         others = [each for each in node.operands if each is not value]
         if result.size != y.size:
             break
-        if steps.get(node.name) in left and len(others) == 1 and _is_weight(others[0], x):
+        step = _affine_step(node)
+        if step in left and len(others) == 1 and _is_weight(others[0], x):
             if others[0].constant is None:  # as in `x * sqrt(n) * weight`
-                left = left[left.index(steps[node.name]) + 1 :]
+                left = left[left.index(step) + 1 :]
             weights += others
             y = result
         elif result.is_cast and not result.is_widened:
             y = result
-        elif not (result.is_widened or result.is_reshaped or node.name in ("transpose", "pvary")):
+        elif not (result.is_widened or result.is_reshaped or node.name in _PASSED):
             break
         value = result
     return y, weights
+
+
+def _affine_step(node: Node) -> str | None:
+    if node.name == "dot_general":  # an `einsum` that sums over nothing only multiplies
+        (summed, _), _ = node.params["dimension_numbers"]
+        return None if summed else "scale"
+    return {"mul": "scale", "add": "bias"}.get(node.name)
 
 
 def _is_weight(value: Value, x: Value) -> bool:

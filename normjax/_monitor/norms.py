@@ -31,6 +31,7 @@ class OnePass(NamedTuple):
     epsilon: float  # 0 if it is not known while tracing
     summed: Value | None  # x, if one sum over these axes gives each of the means
     axes: tuple[int, ...]
+    is_masked: bool = False  # then `summed` holds x's squares, and 0 for the padding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -197,8 +198,10 @@ def _one_pass(variance: Value, x: Value) -> OnePass | None:
         for total in _between(x, mean_square):
             if total.node and total.operation == "reduce_sum" and total.size == difference.size:
                 (summed,), axes = total.operands, tuple(map(int, total.node.params["axes"]))
+                is_masked = not _is_square(summed) and summed.operation in ("select_n", "mul")
                 summed = summed.operands[0] if _is_square(summed) else summed
-                return OnePass(mean_square, difference, _epsilon(statistics), summed, axes)
+                epsilon = _epsilon(statistics)
+                return OnePass(mean_square, difference, epsilon, summed, axes, is_masked)
         return OnePass(mean_square, difference, _epsilon(statistics), None, ())
     return None
 

@@ -48,7 +48,7 @@ def _watch(body: Body, found: norms.FoundNorm) -> Watch:
     parts = one_pass and (one_pass.mean_square, one_pass.difference, one_pass.summed)
     arrays = (found.x, found.y, found.input_bias, found.mask, found.variance, parts)
     values, structure = jax.tree.flatten(arrays)
-    settings = one_pass and (one_pass.epsilon, one_pass.axes)
+    settings = one_pass and (one_pass.epsilon, one_pass.axes, one_pass.is_masked)
     return Watch(
         Label(clues, dtypes, hand_written=not norms.is_own_call(found.node.equation)),
         found.node,
@@ -62,7 +62,7 @@ def _watch(body: Body, found: norms.FoundNorm) -> Watch:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _measure(
-    one_pass_settings: tuple[float, tuple[int, ...]] | None,
+    one_pass_settings: tuple[float, tuple[int, ...], bool] | None,
     x: jax.Array,
     y: jax.Array,
     input_bias: jax.Array | None,
@@ -87,6 +87,7 @@ def _variance_error(
     x: jax.Array | None,
     epsilon: float,
     axes: tuple[int, ...],
+    is_masked: bool,
 ) -> jax.Array:
     """The rounding of `mean(x²)`, as a share of the variance that is left of it."""
     wide = statistics_dtype(difference.dtype)
@@ -97,11 +98,17 @@ def _variance_error(
     if x is None:
         return worst
     worst, x = varying.alike((worst, x))  # statistics may be pooled over devices that x differs on
-    return rarely(worst > WORST_VARIANCE_ERROR, lambda: _worst_that_varies(error, x, axes), worst)
+    closer_look = functools.partial(_worst_that_varies, error, x, axes, is_masked)
+    return rarely(worst > WORST_VARIANCE_ERROR, closer_look, worst)
 
 
-def _worst_that_varies(error: jax.Array, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """A set of equal values has no digits to lose."""
+def _worst_that_varies(
+    error: jax.Array, x: jax.Array, axes: tuple[int, ...], is_masked: bool
+) -> jax.Array:
+    """A set of equal values has no digits to lose. Nor has a padded one with a single value."""
+    if is_masked:
+        are_equal = x.max(axes) <= jnp.where(x == 0, jnp.inf, x).min(axes)
+        return largest(jnp.where(are_equal.reshape(error.shape), 0, error))
     # Each of these two tests joins a pass that a GPU makes anyway, for its kind of set.
     are_rows = axes == tuple(range(x.ndim - len(axes), x.ndim))
     if are_rows or any(jax.typeof(x).sharding.spec):  # an explicit shard cannot be sliced

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 import normjax
 from tests.monitor.helpers import assert_reads, assert_trees_close, normal, only, rms_norm
@@ -64,6 +65,11 @@ HAND_WRITTEN = {
     "epsilon outside": lambda x: W * centered(x) / (x.std(**LAST) + 1e-6) + B,
     "unbiased": lambda x: centered(x) * lax.rsqrt(x.var(ddof=1, **LAST) + 1e-5) * W + B,
     "floor": lambda x: x / jnp.maximum(jnp.linalg.norm(x, **LAST), 1e-12),
+    "clipped": lambda x: centered(x) / jnp.clip(x.std(**LAST), 0.1, 3),
+    "clamped": lambda x: x / lax.clamp(0.1, jnp.linalg.norm(x, **LAST), 9.0),
+    "einsum": lambda x: jnp.einsum("btd,d->btd", rms_norm(x), W) + B,
+    "named": lambda x: checkpoint_name(rms_norm(x), "normalized") * W,
+    "transposed": lambda x: rms_norm(x.swapaxes(1, 2)).swapaxes(1, 2) * W,
     "stopped": lambda x: x * lax.stop_gradient(lax.rsqrt(jnp.mean(x**2, **LAST) + 1e-6)) * W,
     "reciprocal": lambda x: x * (W / (jnp.sqrt(jnp.mean(x**2, **LAST)) + 1e-6)),
     "guarded length": lambda x: x / (safe_length(x) + 1e-6) * W,

@@ -116,6 +116,16 @@ def test_a_one_pass_variance(norm, x, ok):
     assert ok or "mean(x²) - mean(x)²" in report.explanation
 
 
+def test_a_padded_set_with_one_value_has_no_digits_to_lose():
+    @jax.jit
+    @normjax.monitor
+    def norm(x, length):
+        return jax.nn.standardize(x, where=jnp.arange(4) < length)
+
+    x = jnp.array([1e4, 1e4 + 1, 1e4 + 2, 0])
+    assert norm(x, 1)[1].report().ok and not norm(x, 3)[1].report().ok
+
+
 def test_an_empty_mask_is_not_called_an_overflow():
     def norm(x):
         return nn.LayerNorm().init_with_output(jax.random.key(0), x, mask=x > 99)[0]
