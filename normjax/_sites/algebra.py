@@ -194,15 +194,7 @@ def _only(operands: Operands) -> Meaning:
 def _same(interpreter: Interpreter, value: Value, operands: Operands) -> Meaning:
     if value.operation == "reshape" and not value.is_reshaped:
         raise Opaque
-    # A site is traced under one mesh, and `auto_axes` begins and ends with a change of mesh.
-    if value.operation == "reshard" and _changes_mesh(value):
-        raise Opaque
     return _only(operands)
-
-
-def _changes_mesh(value: Value) -> bool:
-    old, new = (each.aval.sharding.mesh for each in (value.operands[0], value))
-    return not old.empty and old != new
 
 
 def _broadcast(interpreter: Interpreter, value: Value, operands: Operands) -> Meaning:

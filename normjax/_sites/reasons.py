@@ -4,7 +4,7 @@ import math
 
 from normjax._jax import programs
 from normjax._sites.algebra import RULES, Interpreter
-from normjax._sites.graph import HINTS, Value
+from normjax._sites.graph import Value
 from normjax._sites.polynomials import Base
 from normjax._sites.variances import Variance
 
@@ -16,6 +16,7 @@ NO_VARIANCE = "the root could not be read as one of a variance plus an epsilon"
 STOPPED = "a stop_gradient on a statistic gives it other derivatives than a norm's"
 DIFFERENTIATED = "it is already differentiated: rewrite the function, then differentiate that"
 RETURNED = "the root leaves the call that computes it, and what it may divide lies outside"
+TWO_MESHES = "part of it lies inside auto_axes or explicit_axes, and part outside"
 ODD_PADDING = "it treats an empty set, or a NaN in the padding, in a way that no fused norm does"
 
 _CLIPPED = "a statistic is clipped, or epsilon is a floor"
@@ -25,7 +26,6 @@ _OBSTACLES: dict[str | None, str] = {
     "clamp": _CLIPPED,
     "select_n": "a `where` inside it is no mask of the elements that it counts",
     "sharding_constraint": "it has a with_sharding_constraint inside, which fusing would drop",
-    "reshard": "part of it lies inside auto_axes or explicit_axes, and part outside",
     "name": "it has a checkpoint_name inside, which fusing would drop",
     "custom_jvp_call": "a statistic passes through a custom_jvp",
     "custom_vjp_call": "a statistic passes through a custom_vjp",
@@ -81,7 +81,7 @@ def _reason_for(obstacle: Value, interpreter: Interpreter) -> str | None:
     if name in programs.CALLS | programs.CONTROL:
         return f"part of it lies inside a {name}, and part outside"
     is_statistic = all(each.size < interpreter.x.size for each in obstacle.operands)
-    if name in (*HINTS, "reshard") or (is_statistic and name in _OBSTACLES):
+    if name in ("sharding_constraint", "name") or (is_statistic and name in _OBSTACLES):
         return _OBSTACLES[name]
     if is_statistic and name not in RULES:
         return f"a statistic passes through {name}"

@@ -113,8 +113,15 @@ class _Match:
         if not sites:
             raise reasons.without_result(self.interpreter, self.variance)
         self._check_counts()
+        if not all(self._shares_mesh(each) for site in sites for each in (site.y, *site.inputs)):
+            raise NearMiss(reasons.TWO_MESHES, reasons.SURE)
         sites[0].statistics = dict(self._statistics())
         return sites
+
+    def _shares_mesh(self, value: Value) -> bool:
+        """A site is traced under its root's mesh. Within `auto_axes` that has other axis types."""
+        own, of_root = (each.aval.sharding.mesh for each in (value, self.root.outputs[0]))
+        return own.empty or of_root.empty or own.explicit_axes == of_root.explicit_axes
 
     def _site(self, y: Value, meaning: Meaning) -> Site | None:
         """The site, if y is `(x - mean) * rsqrt(var + epsilon) * scale + bias`."""
@@ -256,6 +263,8 @@ class _Match:
         statistics = {"mean": self.variance.mean, "var": self.variance.var}
         for value, meaning in self.interpreter.meanings.items():
             if meaning is None or value.operation not in (*ARITHMETIC, *SUMS, *PICKS):
+                continue
+            if not self._shares_mesh(value):
                 continue
             alignment = {}
             for axis, stride in alignments.with_x(meaning.alignment).items():
