@@ -470,3 +470,27 @@ def test_devices_that_share_a_batch_norm_make_one_call():
     )
     assert sharded.problems == plain.problems == {"z": "shifted"}
     assert_close(*([(row.distance, row.limit) for row in r.layers] for r in (sharded, plain)))
+
+
+def fitted_to(x):
+    layer = nnx.BatchNorm(6, use_running_average=True, rngs=nnx.Rngs(0))
+    layer.mean[...], layer.var[...] = x.mean((0, 1)), x.var((0, 1))
+    return layer
+
+
+def test_inputs_that_moved_further_from_zero_are_not_called_lagging():
+    x = 3 * sample((8, 32, 6)) + 2
+    assert normjax.nnx.diagnose(fitted_to(x), x + 5, show=False).problems == {"": "shifted"}
+
+
+def test_the_trial_reads_every_batch_of_a_loader_that_reuses_its_buffer():
+    x = np.asarray(data(0))
+
+    def loader():
+        buffer = np.empty_like(x[0])
+        for batch in x:
+            buffer[...] = batch
+            yield buffer
+
+    report = normjax.nnx.diagnose(fitted_to(x), loader(), score=lambda layer: layer.var[0])
+    np.testing.assert_allclose(report.score_recalibrated, x[..., 0].var(), rtol=1e-5)

@@ -126,9 +126,10 @@ def _lag(seen: Seen, moving: StoredStatistics, epsilon: float) -> float:
     left = np.divide(remaining(best), remaining(0))
     # Inputs that were only scaled up can pass for lag, but they change every channel alike.
     scaled = left > _PROVEN_BY_LAG and unevenness(best) > 1.5 * unevenness(0) + 0.05
-    if left < _EXPLAINED_BY_LAG and not scaled and _means_allow(seen, moving, epsilon, best):
-        return best
-    return 0.0
+    fits = _means_allow(seen, moving, epsilon, best) and _variances_allow(
+        seen, moving, epsilon, best
+    )
+    return best if left < _EXPLAINED_BY_LAG and not scaled and fits else 0.0
 
 
 def _means_allow(seen: Seen, moving: StoredStatistics, epsilon: float, lag: float) -> bool:
@@ -137,6 +138,16 @@ def _means_allow(seen: Seen, moving: StoredStatistics, epsilon: float, lag: floa
     after = _gap_in_means(seen, moving.mean / (1 - lag), epsilon)
     # Taking lag out also magnifies the noise in what was stored.
     return after <= max(1.5 * before, distances.limit(seen, 0.1))
+
+
+def _variances_allow(seen: Seen, moving: StoredStatistics, epsilon: float, lag: float) -> bool:
+    """Nor may it spoil the variances, as it does for inputs that were only moved away from 0."""
+
+    def gap(var: np.ndarray) -> float:
+        return distance(seen, StoredStatistics(seen.mean, var), epsilon, own=True)
+
+    after = gap((moving.var.real - lag) / (1 - lag))
+    return after <= max(1.5 * gap(moving.var), distances.limit(seen))
 
 
 def _mistaken_for_variances(seen: Seen, moving: StoredStatistics, epsilon: float) -> str | None:

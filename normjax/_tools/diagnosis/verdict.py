@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat
 
+import jax
 import numpy as np
 
 from normjax._monitor.rows import Row
@@ -61,7 +62,8 @@ def diagnose(
 ) -> Diagnosis:
     """`training` names the layers other than batch norms that were set to train."""
     if trial is not None:
-        batches = list(batches)  # recalibration reads them again
+        # Recalibration reads them again, and a loader may fill the same buffer each time.
+        batches = [jax.tree.map(_kept, batch) for batch in batches]
     with np.errstate(all="ignore"):
         report = _judged(run_all(subject, batches), subject, training)
     if not report.layers:
@@ -74,6 +76,10 @@ def diagnose(
     if show:
         print(report)
     return report
+
+
+def _kept(part: object) -> object:
+    return part.copy() if isinstance(part, np.ndarray) else part
 
 
 def _judged(runs: list[Run], subject: PreparedModel, training: Sequence[str]) -> Diagnosis:
