@@ -1,7 +1,7 @@
 """Checks `normjax.rewrite` on transformers' Flax models, and counts the CPU time of its tracing.
 
 The models are tiny, with random weights. They need transformers 4.57, the last release with Flax
-models, and so an environment of their own: see docs/rewrite.md.
+models, and so an environment of their own: see docs/evidence/rewrite.md.
 """
 
 import argparse
