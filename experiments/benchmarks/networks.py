@@ -36,6 +36,7 @@ class _Model(nn.Module):
     blocks: int = 1
     scanned: bool = False
     checkpointed: bool = False
+    activations: jax.sharding.Sharding | None = None  # or else the compiler chooses
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -59,7 +60,13 @@ class _Model(nn.Module):
 
     @nn.compact
     def scanned_block(self, x: jax.Array, time: jax.Array) -> tuple[jax.Array, None]:
-        return self.block(x, time), None
+        return self.pinned(self.block(self.pinned(x), time)), None
+
+    @nn.nowrap
+    def pinned(self, x: jax.Array) -> jax.Array:
+        if self.activations is None:
+            return x
+        return jax.lax.with_sharding_constraint(x, self.activations)
 
     @nn.nowrap
     def stem(self, x: jax.Array) -> jax.Array:
@@ -83,11 +90,11 @@ class _Model(nn.Module):
 
     @nn.nowrap
     def dense(self, width: int, x: jax.Array, bias: bool = True) -> jax.Array:
-        return nn.Dense(width, use_bias=bias, dtype=self.dtype)(x)
+        return self.pinned(nn.Dense(width, use_bias=bias, dtype=self.dtype)(x))
 
     @nn.nowrap
     def conv(self, width: int, size: int, x: jax.Array, bias: bool = True) -> jax.Array:
-        return nn.Conv(width, (size, size), use_bias=bias, dtype=self.dtype)(x)
+        return self.pinned(nn.Conv(width, (size, size), use_bias=bias, dtype=self.dtype)(x))
 
 
 def _block(model: _Model, x: jax.Array, time: Any) -> jax.Array:
@@ -225,17 +232,17 @@ MODELS: dict[str, type[_Model]] = {
 
 
 def training_step(
-    network: Network, contender: str, **sizes: Any
+    network: Network, contender: str, **fields: Any
 ) -> tuple[Callable[[Arrays], Any], Arrays]:
     """A step of gradient descent on the squared error, and the types of its inputs."""
     if network.blocks is not None:
-        sizes["blocks"] = network.blocks
+        fields["blocks"] = network.blocks
     model = MODELS[network.model](
         "flax" if wraps_flax(contender) else contender,
         network.dtype,
         scanned=network.scanned,
         checkpointed=contender == "checkpointed",
-        **sizes,
+        **fields,
     )
     optimizer = optax.sgd(0.01)
 

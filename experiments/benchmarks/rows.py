@@ -136,10 +136,13 @@ class Network:
     dtype: str = "float32"
     blocks: int | None = None  # or else the model's own few
     scanned: bool = False  # a `scan` of blocks under `remat`, sharded over several devices
+    pinned: bool = False  # constraints keep a scanned model's activations split by the batch
 
     @property
     def name(self) -> str:
         name = f"{self.model} {_size(self.shape)} {self.dtype}"
+        if self.pinned:
+            return f"{name} pinned"
         return f"{name} scanned" if self.scanned else name
 
     @property

@@ -142,6 +142,10 @@ _DEEP = [
         (32, 256, 2048), (64, 197, 768), (64, 56, 56, 256), (32, 32, 32, 256), (16384, 1024)
     )
 ]
+_SCANNED = [
+    replace(each, shape=(4 * each.shape[0], *each.shape[1:]), dtype="bfloat16", scanned=True)
+    for each in _DEEP
+]
 ABSENT: dict[str, Sequence[Row | Network]] = {
     "main": _in_each_dtype(
         Row("layer", (8192, 4096)),
@@ -176,10 +180,7 @@ ABSENT: dict[str, Sequence[Row | Network]] = {
         Network("resnet", (64, 28, 28, 512), blocks=6),
         Network("mlp", (8192, 2048), blocks=6),
     ),
-    "scanned": [
-        replace(each, shape=(4 * each.shape[0], *each.shape[1:]), dtype="bfloat16", scanned=True)
-        for each in _DEEP
-    ],
+    "scanned": [*(replace(each, pinned=True) for each in _SCANNED), *_SCANNED],
     # Too large for a TPU to keep on the chip, unlike the U-Net above, and minutes to compile there.
     "large": [Network("unet", (16, 64, 64, 320), "bfloat16", blocks=6)],
     "steps": _steps((16, 1024, 2048), (64, 56, 56, 256), (16, 64, 64, 320)),

@@ -66,7 +66,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
         nargs="+",
         type=_network,
         metavar="MODEL:SHAPE",
-        help="these models instead of the parts, as in unet:8x64x64x128 or vit:8x65x768:scanned",
+        help="these models instead of the parts, as in unet:8x64x64x128 or vit:8x65x768:pinned",
     )
     parser.add_argument("--blocks", type=int, help="of each whole model, instead of 6")
     parser.add_argument(
@@ -119,11 +119,11 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
 
 
 def _network(text: str) -> Network:
-    found = re.fullmatch(r"(\w+):(\d+(?:x\d+)+)(:scanned)?", text)
+    found = re.fullmatch(r"(\w+):(\d+(?:x\d+)+)(:scanned|:pinned)?", text)
     if not found:
         raise argparse.ArgumentTypeError(f"expected a form like unet:8x64x64x128, got {text!r}")
     shape = tuple(map(int, found[2].split("x")))
-    return Network(found[1], shape, blocks=6, scanned=bool(found[3]))
+    return Network(found[1], shape, blocks=6, scanned=bool(found[3]), pinned=found[3] == ":pinned")
 
 
 def _contender(text: str) -> str:

@@ -88,7 +88,7 @@ def _compiled(device: str, lowered: jax.stages.Lowered, cache: Path | None) -> C
 def _lowered(device: str, job: Job, contender: str) -> jax.stages.Lowered:
     mesh = Mesh(devices.describe(device, _device_count(job)), (BATCH_AXIS_NAME,))
     if isinstance(job.row, Network):
-        step, inputs, specs = _network_step(job.row, contender)
+        step, inputs, specs = _network_step(job.row, contender, mesh)
     else:
         step, inputs, specs = _layer_step(job.row, job.which, contender, mesh)
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
@@ -112,15 +112,19 @@ def _layer_step(row: Row, which: str, contender: str, mesh: Mesh) -> Step:
     return jax_layers.step(layer, which), inputs, specs
 
 
-def _network_step(network: Network, contender: str) -> Step:
-    """A scanned model is fully sharded: the devices divide its batch, and its blocks' weights."""
+def _network_step(network: Network, contender: str, mesh: Mesh) -> Step:
+    """The devices divide a scanned model's batch, and its blocks' weights.
+
+    Unless its activations are pinned, the compiler may split them by feature, as the weights are.
+    """
 
     def weight_spec(array: jax.ShapeDtypeStruct) -> PartitionSpec:
         if array.ndim < 3 or array.shape[-1] % _DEVICES:
             return PartitionSpec()
         return PartitionSpec(*[None] * (array.ndim - 1), BATCH_AXIS_NAME)
 
-    step, inputs = networks.training_step(network, contender)
+    by_batch = NamedSharding(mesh, PartitionSpec(BATCH_AXIS_NAME)) if network.pinned else None
+    step, inputs = networks.training_step(network, contender, activations=by_batch)
     specs = jax.tree.map(lambda _: PartitionSpec(), inputs)
     if network.scanned:
         specs["x"] = specs["target"] = PartitionSpec(BATCH_AXIS_NAME)
