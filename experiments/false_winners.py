@@ -1,8 +1,8 @@
 """How often a study's verdict names a winner among equal settings, and finds a real one.
 
 `python -m experiments.false_winners` prints the tables of docs/evidence/false-winners.md. Scores
-are drawn, not trained, so that the truth is known and thousands of studies take a minute. They go
-through the code that gives `normjax train` its verdict.
+are drawn, not trained, so that the truth is known and thousands of studies take two minutes. They
+go through the code that gives `normjax train` its verdict.
 """
 
 import argparse
