@@ -55,7 +55,8 @@ def emit(site: Site, arrays: Mapping[Value, Any], implementation: str | None) ->
         results, products = run_readers(site, problem, implementation, operands, results, others)
         values.update(zip(site.readers.outputs, products, strict=True))
     for value, given in wanted.items():
-        values[value] = as_value(_result(results, given, spoiled), given.alignment, value.aval)
+        result = _result(site, results, given, spoiled)
+        values[value] = as_value(result, given.alignment, value.aval)
     return values
 
 
@@ -86,13 +87,17 @@ def _evaluate(
     return functools.reduce(operator.add, terms)
 
 
-def _result(results: Results, given: Given, spoiled: padding.Spoiled) -> jax.Array:
+def _result(site: Site, results: Results, given: Given, spoiled: padding.Spoiled) -> jax.Array:
     if given.result in Results._fields:
         return getattr(results, given.result)
     moments = results.moments
     assert isinstance(moments, Moments)
+    mean = moments.shift + moments.offset
     if given.result == "mean":
-        statistic = moments.shift + moments.offset
+        statistic = mean
+    elif given.result == "var" and site.hand_written:
+        # Around an infinite mean, the model's own variance holds `inf - inf`.
+        statistic = jnp.where(jnp.isfinite(mean), moments.var, jnp.nan)
     else:
         statistic = getattr(moments, given.result)
     return padding.nan_where(spoiled, given.nan_from, statistic)

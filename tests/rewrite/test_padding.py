@@ -186,6 +186,18 @@ def test_the_model_decides_what_its_nan_and_infinity_mean(implementation):
     assert chances[1] == 0 and np.isclose(chances.sum(), 1)
 
 
+@pytest.mark.parametrize("implementation", ["xla", "cpu"], indirect=True)
+def test_a_variance_is_nan_from_infinite_data_and_infinite_from_an_overflow(implementation):
+    def norm(x):
+        inverse = lax.rsqrt(x.var(1, keepdims=True) + E)
+        return (x - mean(x)) * inverse, inverse
+
+    x = np.ones((4, 16), np.float32)
+    x[0, 0], x[1, 9], x[2, 9], x[3, 5] = np.inf, np.inf, -np.inf, 1e30
+    _, inverse = normjax.rewrite(norm, implementation=implementation)(x)
+    np.testing.assert_array_equal(inverse[:, 0], [np.nan, np.nan, np.nan, 0])
+
+
 def centered(x):
     return (x - mean(x)) * lax.rsqrt(mean((x - mean(x)) ** 2) + E)
 
