@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 from normjax._jax import equations, programs
 from normjax._sites.elementwise import exponent
-from normjax._sites.graph import BROADCAST, CAST, Node, Value, before, reading_nodes
+from normjax._sites.graph import BROADCAST, CAST, HINTS, Node, Value, before, reading_nodes
 
 _MOVING = (CAST, BROADCAST, "reshape", "squeeze", "transpose", "pvary", "copy")
-_HINTS = ("reshard", "sharding_constraint", "name", "stop_gradient")
+_HINTS = (*HINTS, "reshard", "stop_gradient")
 _PASSED = ("transpose", "pvary", *_HINTS)
 _PICKING = ("slice", "dynamic_slice", "unstack", "get")
 _ARITHMETIC = ("add", "sub", "mul", "div", "max", "min", "clamp", "select_n", "integer_pow")

@@ -53,16 +53,19 @@ class Variables:
         return tuple(trees) if self._is_several else trees[0]
 
     def _checked(self, path: KeyPath, leaf: Any) -> jax.Array:
-        where = f"argument {self._positions[path[0].idx]}{jax.tree_util.keystr(path[1:])}"
         if isinstance(leaf, jax.Ref):
+            where = self._described(path)
             raise TypeError(f"Only arrays have gradients, but {where} is a ref. Pass its value.")
         is_number = is_array(leaf) or isinstance(leaf, numbers.Number)
         if not (is_number and jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)):
             raise TypeError(
-                f"Only floating-point values have gradients, but {where} is "
+                f"Only floating-point values have gradients, but {self._described(path)} is "
                 f"{getattr(leaf, 'dtype', type(leaf).__name__)}. Pass it in another argument."
             )
         return jnp.asarray(leaf)
+
+    def _described(self, path: KeyPath) -> str:
+        return f"argument {self._positions[path[0].idx]}{jax.tree_util.keystr(path[1:])}"
 
 
 def _listed(argnums: Any) -> Sequence[Any]:

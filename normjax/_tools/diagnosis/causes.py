@@ -126,10 +126,14 @@ def _lag(seen: Seen, moving: StoredStatistics, epsilon: float) -> float:
     left = np.divide(remaining(best), remaining(0))
     # Inputs that were only scaled up can pass for lag, but they change every channel alike.
     scaled = left > _PROVEN_BY_LAG and unevenness(best) > 1.5 * unevenness(0) + 0.05
-    fits = _means_allow(seen, moving, epsilon, best) and _variances_allow(
-        seen, moving, epsilon, best
-    )
-    return best if left < _EXPLAINED_BY_LAG and not scaled and fits else 0.0
+    if (
+        left < _EXPLAINED_BY_LAG
+        and not scaled
+        and _means_allow(seen, moving, epsilon, best)
+        and _variances_allow(seen, moving, epsilon, best)
+    ):
+        return best
+    return 0.0
 
 
 def _means_allow(seen: Seen, moving: StoredStatistics, epsilon: float, lag: float) -> bool:
